@@ -1,0 +1,130 @@
+//! Steers RoCEv2 and UB packets addressed to this host into AF_XDP sockets.
+//!
+//! Every other frame reaches the kernel untouched. All offsets are constants, because without
+//! CAP_PERFMON the verifier refuses a variable one.
+
+#![no_std]
+#![no_main]
+
+mod verdict;
+
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::macros::{map, xdp};
+use aya_ebpf::maps::{HashMap, PerCpuArray, XskMap};
+use aya_ebpf::programs::XdpContext;
+use aya_log_ebpf::debug;
+
+use verdict::Verdict;
+
+const ETHERTYPE_IPV4: u16 = 0x0800;
+const ETHERTYPE_IPV6: u16 = 0x86DD;
+const ETHERTYPE_VLAN: u16 = 0x8100;
+const PROTOCOL_UDP: u8 = 17;
+const ROCE_PORT: u16 = 4791;
+const UB_PORT: u16 = 4792;
+
+/// An IPv6 address, or an IPv4 one as `::ffff:a.b.c.d`.
+type Address = [u8; 16];
+
+/// One socket per receive queue. The loader sets the size.
+#[map]
+static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
+
+/// The interface's addresses. The loader sets the size.
+#[map]
+static ADDRESSES: HashMap<Address, u8> = HashMap::with_max_entries(1, 0);
+
+#[map]
+static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Verdict::COUNT, 0);
+
+#[xdp]
+pub fn anyrdma(ctx: XdpContext) -> u32 {
+    steer(&ctx)
+}
+
+/// The same program for MTUs at which a frame spans several buffers.
+#[xdp(frags)]
+pub fn anyrdma_frags(ctx: XdpContext) -> u32 {
+    steer(&ctx)
+}
+
+#[inline(always)]
+fn steer(ctx: &XdpContext) -> u32 {
+    if rdma_destination(ctx).is_none_or(|address| ADDRESSES.get_ptr(address).is_none()) {
+        count(Verdict::Passed);
+        return XDP_PASS;
+    }
+    let queue = ctx.rx_queue_index();
+    if let Ok(redirect) = SOCKETS.redirect(queue, u64::from(XDP_PASS)) {
+        count(Verdict::Redirected);
+        return redirect;
+    }
+    debug!(ctx, "receive queue {} has no AF_XDP socket", queue);
+    count(Verdict::NoSocket);
+    XDP_PASS
+}
+
+/// The destination address, if the frame is a whole UDP datagram for an RDMA port.
+#[inline(always)]
+fn rdma_destination(ctx: &XdpContext) -> Option<Address> {
+    match load_u16(ctx, 12)? {
+        ETHERTYPE_VLAN => network_destination(ctx, load_u16(ctx, 16)?, 18),
+        ethertype => network_destination(ctx, ethertype, 14),
+    }
+}
+
+#[inline(always)]
+fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Address> {
+    match ethertype {
+        ETHERTYPE_IPV4 => {
+            // Neither protocol allows IP options or fragments.
+            let plain = load::<u8>(ctx, ip)? == 0x45 && load_u16(ctx, ip + 6)? & 0x3FFF == 0;
+            let [a, b, c, d] = load(ctx, ip + 16)?;
+            (plain && is_rdma(load(ctx, ip + 9)?, load_u16(ctx, ip + 22)?))
+                .then_some([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, a, b, c, d])
+        }
+        ETHERTYPE_IPV6 if is_rdma(load(ctx, ip + 6)?, load_u16(ctx, ip + 42)?) => {
+            load(ctx, ip + 24)
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn is_rdma(protocol: u8, port: u16) -> bool {
+    protocol == PROTOCOL_UDP && matches!(port, ROCE_PORT | UB_PORT)
+}
+
+#[inline(always)]
+fn load_u16(ctx: &XdpContext, offset: usize) -> Option<u16> {
+    load(ctx, offset).map(u16::from_be_bytes)
+}
+
+/// Reads a byte or an array of bytes from the frame.
+#[inline(always)]
+fn load<T: Copy>(ctx: &XdpContext, offset: usize) -> Option<T> {
+    let start = ctx.data() + offset;
+    if start + size_of::<T>() > ctx.data_end() {
+        return None;
+    }
+    // SAFETY: the bytes lie inside the frame, and bytes have no alignment or invalid values.
+    Some(unsafe { *(start as *const T) })
+}
+
+#[inline(always)]
+fn count(verdict: Verdict) {
+    if let Some(counter) = VERDICTS.get_ptr_mut(verdict as u32) {
+        // SAFETY: the slot belongs to this CPU, and XDP programs do not preempt each other.
+        unsafe { *counter += 1 };
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects any program that can reach this loop.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
