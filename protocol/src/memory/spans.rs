@@ -1,0 +1,91 @@
+//! Scatter and gather over ranges that have passed their checks.
+
+use super::{Fault, Memory};
+use crate::wire::Chunks;
+
+/// A checked range of host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) host_address: u64,
+    pub(crate) len: u32,
+    pub(crate) region: u32,
+}
+
+/// Visits the host ranges that hold `len` bytes from `offset` of a list of spans.
+/// `visit` gets each range's address, and its place among those bytes.
+#[inline]
+fn walk(
+    spans: &[Span],
+    mut offset: usize,
+    len: usize,
+    mut visit: impl FnMut(u64, std::ops::Range<usize>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    let mut done = 0;
+    for span in spans {
+        let take = (span.len as usize).saturating_sub(offset).min(len - done);
+        if take > 0 {
+            visit(span.host_address + offset as u64, done..done + take)?;
+            done += take;
+        }
+        offset = offset.saturating_sub(span.len as usize);
+    }
+    if done == len { Ok(()) } else { Err(Fault) }
+}
+
+/// Copies `bytes` to `offset` of a list of spans.
+#[inline]
+pub(crate) fn scatter(
+    memory: &mut impl Memory,
+    spans: &[Span],
+    offset: u32,
+    bytes: Chunks<'_>,
+) -> Result<(), Fault> {
+    let mut offset = offset as usize;
+    for part in bytes.parts() {
+        walk(spans, offset, part.len(), |address, range| memory.write(address, &part[range]))?;
+        offset += part.len();
+    }
+    Ok(())
+}
+
+/// A reference to the payload of an outgoing packet. Nothing is copied until a link reads it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Source<'a> {
+    /// Holds the payload if `spans` is empty.
+    inline: &'a [u8],
+    spans: &'a [Span],
+    offset: usize,
+    len: usize,
+}
+
+impl<'a> Source<'a> {
+    #[inline]
+    pub(crate) fn new(inline: &'a [u8], spans: &'a [Span], offset: u32, len: u32) -> Self {
+        Self { inline, spans, offset: offset as usize, len: len as usize }
+    }
+
+    /// The bytes not yet read.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether every byte has been read.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Fills `out` with the next bytes. Fails if fewer remain.
+    #[inline]
+    pub fn read(&mut self, memory: &impl Memory, out: &mut [u8]) -> Result<(), Fault> {
+        self.len = self.len.checked_sub(out.len()).ok_or(Fault)?;
+        let offset = self.offset;
+        self.offset += out.len();
+        if self.spans.is_empty() {
+            out.copy_from_slice(&self.inline[offset..self.offset]);
+            return Ok(());
+        }
+        walk(self.spans, offset, out.len(), |address, range| memory.read(address, &mut out[range]))
+    }
+}

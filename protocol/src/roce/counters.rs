@@ -1,0 +1,75 @@
+//! What a device counts. Names are those of RDMA NICs, where one exists.
+
+/// Defines a struct of documented `u64` counters that can be listed by name.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! counters {
+    ($(#[$meta:meta])* pub struct $name:ident { $($(#[$doc:meta])* $field:ident,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$doc])* pub $field: u64,)*
+        }
+
+        impl $name {
+            /// Each counter's name and value.
+            pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+                [$((stringify!($field), self.$field)),*].into_iter()
+            }
+        }
+    };
+}
+
+counters! {
+    /// Totals over all queue pairs of a device, since it was created.
+    pub struct Counters {
+        /// Packets handed to the link.
+        tx_packets,
+        /// Well-formed packets received.
+        rx_packets,
+        /// Request packets sent again, and READ responses asked for again.
+        retransmits,
+        /// Timeouts while waiting for an acknowledgement.
+        local_ack_timeout_err,
+        /// Sequence NAKs received.
+        packet_seq_err,
+        /// Times that a later answer showed a READ or atomic response to be lost.
+        implied_nak_seq_err,
+        /// RNR NAKs received.
+        rnr_nak_retry_err,
+        /// Requests that came ahead of their turn.
+        out_of_sequence,
+        /// Requests that had already been executed.
+        duplicate_request,
+        /// Requests that found no receive posted.
+        out_of_buffer,
+        /// Requests refused for their key, range or rights.
+        resp_remote_access_errors,
+        /// Requests refused for any other reason.
+        resp_invalid_requests,
+        /// Packets that came with an ECN congestion mark.
+        np_ecn_marked_roce_packets,
+        /// Congestion notifications sent.
+        np_cnp_sent,
+        /// Congestion notifications received.
+        rp_cnp_handled,
+        /// Packets dropped because their queue pair does not exist.
+        dropped_unknown_qp,
+        /// Packets dropped because their queue pair's state or service does not take them.
+        dropped_wrong_state,
+        /// Packets dropped for their source address, P_Key or Q_Key.
+        dropped_wrong_sender,
+        /// Events dropped because too many were waiting.
+        dropped_events,
+    }
+}
+
+impl Counters {
+    pub(super) fn count_refusal(&mut self, failure: super::Failure) {
+        match failure {
+            super::Failure::Denied(_) => self.resp_remote_access_errors += 1,
+            _ => self.resp_invalid_requests += 1,
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Packets and time, in and out of a device.
+
+use super::{Device, find};
+use crate::Instant;
+use crate::congestion::{Arrival, Control, Feedback, FlowId};
+use crate::memory::Memory;
+use crate::roce::port::Step;
+use crate::roce::{Failure, Incoming, Outlet};
+use crate::wire::ip::ECN_MARKED;
+use crate::wire::roce::{Operation, Qpn};
+
+impl Device {
+    /// Takes one packet. Whatever is wrong with it is counted, and answered if the protocol says so.
+    #[inline]
+    pub fn handle_packet(
+        &mut self,
+        now: Instant,
+        incoming: &Incoming<'_>,
+        memory: &mut impl Memory,
+    ) {
+        let header = &incoming.packet.header;
+        let qpn = header.bth.dest_qp;
+        self.shared.counters.rx_packets += 1;
+        let Some(entry) = find(&mut self.queue_pairs, qpn) else {
+            self.shared.counters.dropped_unknown_qp += 1;
+            return;
+        };
+        if !entry.queue_pair.admits(&mut self.shared, incoming) {
+            return;
+        }
+        let marked = incoming.traffic_class & ECN_MARKED == ECN_MARKED;
+        self.shared.counters.np_ecn_marked_roce_packets += u64::from(marked);
+        if let Some(receiver) = entry.receiver
+            && !matches!(
+                header.operation,
+                Operation::Acknowledge(_) | Operation::CongestionNotification
+            )
+        {
+            let arrival = Arrival {
+                bytes: incoming.packet.payload.len() as u32,
+                marked,
+                feedback: Feedback::default(),
+            };
+            self.receivers.get(receiver).on_data(now, FlowId(qpn.get()), &arrival);
+        }
+        entry.queue_pair.handle_packet(now, &mut self.shared, incoming, memory);
+        self.settle(qpn.index().into());
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout) next. It may turn out to be early.
+    #[inline]
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        Instant::earliest(self.timers.earliest(), self.receivers.poll_timeout())
+    }
+
+    /// Runs the timers that are due. Hand over waiting packets first: they may hold the answer.
+    #[inline]
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(index) = self.timers.pop_due(now) {
+            if let Some(entry) = &mut self.queue_pairs[index] {
+                entry.queue_pair.handle_timeout(now, &mut self.shared);
+                self.settle(index);
+            }
+        }
+    }
+
+    /// Whether [`poll_transmit`](Self::poll_transmit) may have something to send.
+    #[inline]
+    pub fn has_data(&self) -> bool {
+        self.ready.len() > 0
+    }
+
+    /// Whether an ACK or a NAK waits for [`poll_replies`](Self::poll_replies).
+    #[inline]
+    pub fn has_replies(&self) -> bool {
+        !self.replying.is_empty()
+    }
+
+    /// Sends up to `budget` requests and responses, shared fairly among the queue pairs that have
+    /// any. Returns how many it sent.
+    #[inline]
+    pub fn poll_transmit(
+        &mut self,
+        now: Instant,
+        budget: usize,
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let (mut sent, mut blocked) = (0, 0);
+        while sent < budget
+            && blocked < self.ready.len()
+            && let Some((index, allowance)) = self.ready.turn()
+        {
+            let Some(entry) = &mut self.queue_pairs[index] else {
+                self.ready.rest();
+                continue;
+            };
+            match entry.queue_pair.poll_transmit(now, &mut self.shared, allowance, outlet) {
+                Step::Sent(cost) => {
+                    (sent, blocked) = (sent + 1, 0);
+                    if entry.queue_pair.wants_turn() {
+                        self.ready.charge(cost)
+                    } else {
+                        self.ready.rest()
+                    }
+                }
+                Step::Idle => self.ready.rest(),
+                Step::Blocked => {
+                    blocked += 1;
+                    self.ready.pass();
+                }
+            }
+            self.note_debts(index);
+        }
+        self.shared.counters.tx_packets += sent as u64;
+        sent
+    }
+
+    /// Sends the ACKs, NAKs and congestion notifications that are owed, and says how many.
+    ///
+    /// They are apart from data, so that the caller decides which goes first. Until this is called,
+    /// each queue pair's ACKs merge into one.
+    #[inline]
+    pub fn poll_replies(&mut self, now: Instant, outlet: &mut impl Outlet) -> usize {
+        let mut sent = 0;
+        for _ in 0..self.replying.len() {
+            let Some(index) = self.replying.pop_front() else { break };
+            if let Some(entry) = &mut self.queue_pairs[index] {
+                entry.is_replying = false;
+                match entry.queue_pair.poll_reply(outlet) {
+                    Step::Sent(_) => sent += 1,
+                    Step::Idle | Step::Blocked => self.note_debts(index),
+                }
+            }
+        }
+        while let Some((flow, control)) = self.receivers.poll_control(now) {
+            if control == Control::Notification
+                && let Some(entry) = find(&mut self.queue_pairs, Qpn::new(flow.0))
+                && entry.receiver.is_some()
+                && let Step::Sent(_) = entry.queue_pair.notify(outlet)
+            {
+                self.shared.counters.np_cnp_sent += 1;
+                sent += 1;
+            }
+        }
+        self.shared.counters.tx_packets += sent as u64;
+        sent
+    }
+
+    /// Schedules whatever a queue pair needs after some input.
+    #[inline]
+    pub(super) fn settle(&mut self, index: usize) {
+        if self.queue_pairs[index].as_ref().is_some_and(|entry| entry.queue_pair.wants_turn()) {
+            self.ready.wake(index);
+        }
+        self.note_debts(index);
+    }
+
+    /// Schedules a queue pair's timer and reply.
+    #[inline]
+    fn note_debts(&mut self, index: usize) {
+        if let Some(entry) = &mut self.queue_pairs[index] {
+            self.timers.arm(index, entry.queue_pair.poll_timeout());
+            if entry.queue_pair.owes_reply() && !std::mem::replace(&mut entry.is_replying, true) {
+                self.replying.push_back(index);
+            }
+        }
+        self.fail_overrun_users();
+    }
+
+    /// Flushing one queue pair may overflow another completion queue, hence the loop.
+    #[inline]
+    pub(super) fn fail_overrun_users(&mut self) {
+        while std::mem::take(&mut self.shared.new_overrun) {
+            for entry in self.queue_pairs.iter_mut().flatten() {
+                let spec = &entry.queue_pair.spec;
+                let is_overrun =
+                    |cq: crate::roce::CqId| self.shared.completion_queues[cq.0].overrun;
+                if is_overrun(spec.send_cq) || is_overrun(spec.receive_cq) {
+                    entry.queue_pair.fail(&mut self.shared, Some(Failure::Overrun));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Where a device meets its links.
+
+use std::net::IpAddr;
+
+use super::Peer;
+use crate::memory::{Fault, Source};
+use crate::multipath::PathId;
+use crate::wire::ip::Datagram;
+use crate::wire::roce::{Header, Mtu, Operation, Packet, Psn, Service};
+
+/// Names a link and a next hop. Its meaning belongs to the [`Outlet`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RouteId(pub u32);
+
+/// A packet whose ICRC has been verified.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Incoming<'a> {
+    /// Headers and payload.
+    pub packet: Packet<'a>,
+    /// Who sent it.
+    pub source: IpAddr,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// What a UD receive buffer starts with.
+    pub ip_header: &'a [u8],
+}
+
+impl<'a> Incoming<'a> {
+    /// The packet that `datagram` held.
+    #[inline]
+    pub fn new(datagram: &Datagram<'a>, packet: Packet<'a>) -> Self {
+        Self {
+            packet,
+            source: datagram.source,
+            traffic_class: datagram.traffic_class,
+            ip_header: datagram.ip_header,
+        }
+    }
+}
+
+/// A packet to send. The link adds the outer headers, copies the payload and seals the ICRC.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transmit<'a> {
+    /// Where to.
+    pub route: RouteId,
+    /// Which source port to use.
+    pub path: PathId,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// The transport headers.
+    pub header: Header,
+    /// Where the payload is.
+    pub payload: Source<'a>,
+}
+
+impl Transmit<'_> {
+    /// What the packet costs its queue pair's turn. Headers count too, and a little more, because
+    /// a software link pays mostly per packet.
+    #[inline]
+    pub(super) fn cost(&self) -> u32 {
+        self.payload.len() as u32 + 256
+    }
+}
+
+/// Takes a device's packets.
+pub trait Outlet {
+    /// Whether `route` can take a full packet now.
+    fn has_room(&mut self, route: RouteId) -> bool;
+
+    /// Takes a packet that there is room for. Fails only if its payload cannot be read.
+    fn send(&mut self, packet: Transmit<'_>) -> Result<(), Fault>;
+}
+
+/// What came of offering a queue pair the chance to send one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It sent one, at this [cost](Transmit::cost).
+    Sent(u32),
+    /// It has nothing to send until a post, a packet or a timer.
+    Idle,
+    /// Its link is full.
+    Blocked,
+}
+
+impl Step {
+    #[inline]
+    pub(super) fn send(outlet: &mut impl Outlet, packet: Transmit<'_>) -> Result<Self, Fault> {
+        let cost = packet.cost();
+        outlet.send(packet).map(|()| Self::Sent(cost))
+    }
+}
+
+/// What all packets from a queue pair to one peer have in common.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Flow {
+    pub(super) service: Service,
+    pub(super) peer: Peer,
+    pub(super) mtu: Mtu,
+    pub(super) traffic_class: u8,
+    pub(super) path: PathId,
+}
+
+impl Flow {
+    #[inline]
+    pub(super) fn packet<'a>(
+        &self,
+        sequence: u64,
+        operation: Operation,
+        payload: Source<'a>,
+    ) -> Transmit<'a> {
+        Transmit {
+            route: self.peer.route,
+            path: self.path,
+            traffic_class: self.traffic_class,
+            header: Header::new(self.service, self.peer.qpn, Psn::of(sequence), operation),
+            payload,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What the queue pairs of a device share.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::work_queue::WorkQueue;
+use super::{Completion, Counters, CqId, Event, Failure, limits};
+use crate::Instant;
+use crate::memory::{Access, DomainId, Regions, Segment, Span};
+use crate::wire::roce::{Qpn, Reth};
+
+/// Names a shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub(super) usize);
+
+#[derive(Debug)]
+pub(super) struct CompletionQueue {
+    pub(super) entries: VecDeque<Completion>,
+    pub(super) capacity: usize,
+    pub(super) overrun: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Resources {
+    pub(super) regions: Regions,
+    pub(super) completion_queues: Slab<CompletionQueue>,
+    pub(super) shared_queues: Slab<WorkQueue<()>>,
+    pub(super) events: VecDeque<Event>,
+    pub(super) counters: Counters,
+    /// Requests and receives that are posted and not finished.
+    pub(super) outstanding: usize,
+    /// A completion queue has overflowed, and its users have not been failed yet.
+    pub(super) new_overrun: bool,
+}
+
+impl Resources {
+    #[inline]
+    pub(super) fn complete(&mut self, cq: CqId, completion: Completion) {
+        let queue = &mut self.completion_queues[cq.0];
+        if queue.overrun {
+            return;
+        }
+        if queue.entries.len() < queue.capacity {
+            queue.entries.push_back(completion);
+        } else {
+            (queue.overrun, self.new_overrun) = (true, true);
+            self.raise(Event::Overrun(cq));
+        }
+    }
+
+    pub(super) fn raise(&mut self, event: Event) {
+        if self.events.len() < limits::EVENTS as usize {
+            self.events.push_back(event);
+        } else {
+            self.counters.dropped_events += 1;
+        }
+    }
+}
+
+/// What every part of a queue pair needs while it handles one call.
+pub(super) struct Context<'a> {
+    pub(super) now: Instant,
+    pub(super) qpn: Qpn,
+    pub(super) domain: DomainId,
+    /// What the queue pair lets its peer ask for.
+    pub(super) access: Access,
+    pub(super) shared: &'a mut Resources,
+}
+
+impl Context<'_> {
+    /// Checks a peer's access to `len` bytes from `offset` of `target`.
+    /// As the specification says, an empty range needs no valid key.
+    #[inline]
+    pub(super) fn resolve(
+        &self,
+        target: Reth,
+        offset: u32,
+        len: u32,
+        needs: Access,
+    ) -> Result<Span, Failure> {
+        if !self.access.contains(needs) {
+            return Err(super::Invalid::NotAllowed.into());
+        }
+        if len == 0 {
+            return Ok(Span::default());
+        }
+        let segment =
+            Segment { address: target.address.wrapping_add(offset.into()), len, key: target.key };
+        self.shared.regions.resolve(self.domain, segment, needs).map_err(Failure::Denied)
+    }
+}

@@ -1,0 +1,256 @@
+//! Posted requests: their sequence numbers, their packets and their completions.
+
+use super::port::Flow;
+use super::resources::{Context, Resources};
+use super::work_queue::{Work, WorkQueue};
+use super::{
+    Completion, CompletionKind, CqId, Data, Error, Failure, Flags, QpSpec, Remote, SendRequest,
+    Status, Transmit, Verb, limits,
+};
+use crate::memory::{Access, Atomic, Fault, Memory, Regions, Source, scatter};
+use crate::wire::Chunks;
+use crate::wire::roce::{Deth, Mtu, Operation, Position, Qpn, Reth, Service};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Detail {
+    pub(super) verb: Verb,
+    pub(super) flags: Flags,
+    /// It owns the sequence numbers `first..end`.
+    pub(super) first: u64,
+    pub(super) end: u64,
+    /// The payload of all requests before it.
+    bytes_before: u64,
+}
+
+pub(super) type Request = Work<Detail>;
+
+/// A failure, and the index in the send queue of the request that is to blame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abort {
+    pub(super) index: usize,
+    pub(super) failure: Failure,
+}
+
+impl Abort {
+    pub(super) fn at(index: usize, failure: impl Into<Failure>) -> Self {
+        let failure = failure.into();
+        Self { index, failure }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SendQueue {
+    queue: WorkQueue<Detail>,
+    inline: Box<[u8]>,
+    max_inline: u32,
+    service: Service,
+    cq: CqId,
+    mtu: Mtu,
+    next_sequence: u64,
+    posted_bytes: u64,
+}
+
+impl SendQueue {
+    pub(super) fn new(spec: &QpSpec) -> Result<Self, Error> {
+        Error::check_limit("inline bytes", spec.max_inline, limits::INLINE)?;
+        Ok(Self {
+            queue: WorkQueue::new(spec.domain, spec.sends)?,
+            inline: vec![0; (spec.sends.depth * spec.max_inline) as usize].into(),
+            max_inline: spec.max_inline,
+            service: spec.service,
+            cq: spec.send_cq,
+            mtu: Mtu::MIN,
+            next_sequence: 0,
+            posted_bytes: 0,
+        })
+    }
+
+    pub(super) fn start(&mut self, sequence: u64, mtu: Mtu) {
+        (self.next_sequence, self.mtu) = (sequence, mtu);
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    #[inline]
+    pub(super) fn get(&self, index: usize) -> Option<&Request> {
+        self.queue.get(index)
+    }
+
+    #[inline]
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Request> {
+        (0..).map_while(|index| self.get(index))
+    }
+
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        shared: &mut Resources,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Error> {
+        let SendRequest { id, verb, data, flags } = *request;
+        match (self.service, verb) {
+            (Service::Ud, Verb::SendTo { .. })
+            | (Service::Rc | Service::Uc, Verb::Send { .. } | Verb::Write { .. })
+            | (Service::Rc, Verb::Read(_) | Verb::Atomic(..)) => {}
+            (Service::Ud, Verb::Send { .. }) => {
+                return Err(Error::Argument("a UD send needs a destination"));
+            }
+            _ => return Err(Error::Unsupported(self.service)),
+        }
+        let (first, bytes_before) = (self.next_sequence, self.posted_bytes);
+        let detail = Detail { verb, flags, first, end: first, bytes_before };
+        let regions = &mut shared.regions;
+        let work = match data {
+            Data::Segments(segments) => {
+                let needs = if verb.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+                self.queue.push(regions, id, segments, needs, detail)?
+            }
+            Data::Inline(_) if verb.fetches() => {
+                return Err(Error::Argument(
+                    "a READ or atomic needs registered memory, not inline bytes",
+                ));
+            }
+            Data::Inline(bytes) => {
+                Error::check_limit("inline bytes", bytes.len(), self.max_inline)?;
+                let work = self.queue.push(regions, id, &[], Access::empty(), detail)?;
+                self.inline[(work.slot * self.max_inline) as usize..][..bytes.len()]
+                    .copy_from_slice(bytes);
+                work.len = bytes.len() as u32;
+                work
+            }
+        };
+        let length_fits = match verb {
+            Verb::SendTo { .. } => work.len <= self.mtu.bytes(),
+            Verb::Atomic(..) => work.len == 8,
+            _ => work.len <= limits::MESSAGE,
+        };
+        if !length_fits {
+            work.flaw = Some(Failure::RequestLength);
+        }
+        self.next_sequence += u64::from(self.mtu.packets(work.len));
+        self.posted_bytes += u64::from(work.len);
+        work.detail.end = self.next_sequence;
+        shared.outstanding += 1;
+        Ok(())
+    }
+
+    /// Where the payload of `packets` packets from `sequence` on starts in a request, and its length.
+    #[inline]
+    pub(super) fn extent(&self, request: &Request, sequence: u64, packets: u32) -> (u32, u32) {
+        let offset = (sequence - request.detail.first) as u32 * self.mtu.bytes();
+        (offset, (request.len - offset).min(packets * self.mtu.bytes()))
+    }
+
+    /// The posted payload beyond the first `done` bytes of `request`.
+    #[inline]
+    pub(super) fn backlog(&self, request: &Request, done: u32) -> u64 {
+        self.posted_bytes - request.detail.bytes_before - u64::from(done)
+    }
+
+    /// Builds the packet of `request` with this sequence number. For a READ it asks for `packets`.
+    #[inline]
+    pub(super) fn packet(
+        &self,
+        cx: &Context<'_>,
+        flow: &Flow,
+        request: &Request,
+        sequence: u64,
+        packets: u32,
+    ) -> Result<Transmit<'_>, Fault> {
+        let spans = self.queue.spans(request);
+        if !cx.shared.regions.are_usable(spans) {
+            return Err(Fault);
+        }
+        let Detail { verb, flags, first, end, .. } = request.detail;
+        let (offset, len) = self.extent(request, sequence, packets);
+        let position = Position::new(sequence == first, sequence + 1 == end);
+        let at_end = |immediate: Option<u32>| immediate.filter(|_| position.is_last());
+        let reth = |Remote { address, key }, len| Reth {
+            address: address.wrapping_add(offset.into()),
+            key,
+            len,
+        };
+        let operation = match verb {
+            Verb::Send { immediate } => {
+                Operation::Send { position, immediate: at_end(immediate), invalidate: None }
+            }
+            Verb::SendTo { to, immediate } => {
+                Operation::Datagram { deth: Deth { q_key: to.q_key, source_qp: cx.qpn }, immediate }
+            }
+            Verb::Write { to, immediate } => Operation::Write {
+                position,
+                target: position.is_first().then(|| reth(to, request.len)),
+                immediate: at_end(immediate),
+            },
+            Verb::Read(from) => Operation::ReadRequest(reth(from, len)),
+            Verb::Atomic(Remote { address, key }, atomic) => {
+                Operation::Atomic { address, key, atomic }
+            }
+        };
+        let inline = &self.inline[(request.slot * self.max_inline) as usize..];
+        let payload = Source::new(inline, spans, offset, if verb.fetches() { 0 } else { len });
+        let mut packet = flow.packet(sequence, operation, payload);
+        let uses_receive = !verb.fetches() && !matches!(verb, Verb::Write { immediate: None, .. });
+        packet.header.bth.solicited =
+            flags.contains(Flags::SOLICITED) && position.is_last() && uses_receive;
+        Ok(packet)
+    }
+
+    /// Stores what came back for a READ or an atomic.
+    #[inline]
+    pub(super) fn store(
+        &self,
+        regions: &Regions,
+        memory: &mut impl Memory,
+        request: &Request,
+        offset: u32,
+        bytes: Chunks<'_>,
+    ) -> Result<(), Fault> {
+        let spans = self.queue.spans(request);
+        if !regions.are_usable(spans) {
+            return Err(Fault);
+        }
+        scatter(memory, spans, offset, bytes)
+    }
+
+    /// Finishes the oldest request. A failure completes even if it was not signalled.
+    #[inline]
+    pub(super) fn complete(&mut self, shared: &mut Resources, qpn: Qpn, status: Status) {
+        let Some(Work { id, len, detail, .. }) = self.queue.pop(&mut shared.regions) else {
+            return;
+        };
+        shared.outstanding -= 1;
+        if status != Status::Success || detail.flags.contains(Flags::SIGNALLED) {
+            let kind = match detail.verb {
+                Verb::Send { .. } | Verb::SendTo { .. } => CompletionKind::Send,
+                Verb::Write { .. } => CompletionKind::Write,
+                Verb::Read(_) => CompletionKind::Read,
+                Verb::Atomic(_, Atomic::FetchAdd(_)) => CompletionKind::FetchAdd,
+                Verb::Atomic(_, Atomic::CompareSwap { .. }) => CompletionKind::CompareSwap,
+            };
+            shared.complete(
+                self.cq,
+                Completion { id, qpn, kind, status, len, ..Completion::default() },
+            );
+        }
+    }
+
+    /// Fails every request, in order: the culprit with its own status, and the rest as flushed.
+    pub(super) fn flush(&mut self, shared: &mut Resources, qpn: Qpn, culprit: Option<Abort>) {
+        for index in 0..self.len() {
+            let blamed = culprit.filter(|abort| abort.index == index);
+            self.complete(
+                shared,
+                qpn,
+                blamed.map_or(Status::Flushed, |abort| abort.failure.status()),
+            );
+        }
+    }
+
+    pub(super) fn clear(&mut self, shared: &mut Resources) {
+        shared.outstanding -= self.queue.clear(&mut shared.regions);
+    }
+}

@@ -1,0 +1,123 @@
+//! A queue of posted work with its scatter-gather lists. It allocates only when created.
+
+use std::collections::VecDeque;
+
+use super::{Capacity, Error, Failure, limits};
+use crate::memory::{Access, DomainId, Regions, Segment, Span};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work<T> {
+    pub(super) id: u64,
+    pub(super) len: u32,
+    /// What was found wrong when it was posted, to be reported when its turn comes.
+    pub(super) flaw: Option<Failure>,
+    /// Its place in the side tables.
+    pub(super) slot: u32,
+    span_count: u8,
+    pub(super) detail: T,
+}
+
+#[derive(Debug)]
+pub(super) struct WorkQueue<T> {
+    entries: VecDeque<Work<T>>,
+    spans: Box<[Span]>,
+    next_slot: u32,
+    capacity: Capacity,
+    domain: DomainId,
+}
+
+impl<T: Copy> WorkQueue<T> {
+    pub(super) fn new(domain: DomainId, capacity: Capacity) -> Result<Self, Error> {
+        Error::check_limit("queue depth", capacity.depth, limits::QUEUE_DEPTH)?;
+        Error::check_limit("segments per request", capacity.segments, limits::SEGMENTS)?;
+        Ok(Self {
+            entries: VecDeque::with_capacity(capacity.depth as usize),
+            spans: vec![Span::default(); (capacity.depth * capacity.segments) as usize].into(),
+            next_slot: 0,
+            capacity,
+            domain,
+        })
+    }
+
+    pub(super) fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(super) fn get(&self, index: usize) -> Option<&Work<T>> {
+        self.entries.get(index)
+    }
+
+    #[inline]
+    pub(super) fn spans(&self, work: &Work<T>) -> &[Span] {
+        &self.spans[(work.slot * self.capacity.segments) as usize..][..work.span_count.into()]
+    }
+
+    /// Appends work, and pins its regions. A bad segment is no error yet, but a `flaw`.
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        regions: &mut Regions,
+        id: u64,
+        segments: &[Segment],
+        needs: Access,
+        detail: T,
+    ) -> Result<&mut Work<T>, Error> {
+        Error::check_limit("segments per request", segments.len(), self.capacity.segments)?;
+        if self.len() == self.capacity.depth as usize {
+            return Err(Error::QueueFull);
+        }
+        let slot = self.next_slot;
+        self.next_slot = if slot + 1 == self.capacity.depth { 0 } else { slot + 1 };
+        let mut work = Work { id, len: 0, flaw: None, slot, span_count: 0, detail };
+        let spans = &mut self.spans[(slot * self.capacity.segments) as usize..];
+        for &segment in segments.iter().filter(|segment| segment.len > 0) {
+            work.len = work.len.saturating_add(segment.len);
+            match regions.resolve(self.domain, segment, needs) {
+                Ok(span) => {
+                    spans[usize::from(work.span_count)] = span;
+                    work.span_count += 1;
+                }
+                Err(denied) => work.flaw = Some(Failure::LocalBuffer(denied)),
+            }
+        }
+        regions.pin(&spans[..work.span_count.into()]);
+        Ok(self.entries.push_back_mut(work))
+    }
+
+    /// Removes the oldest work. Its spans stay pinned, and readable until the next push.
+    #[inline]
+    pub(super) fn take(&mut self) -> Option<Work<T>> {
+        self.entries.pop_front()
+    }
+
+    /// Removes the oldest work, and unpins its regions.
+    #[inline]
+    pub(super) fn pop(&mut self, regions: &mut Regions) -> Option<Work<T>> {
+        let work = self.take()?;
+        regions.unpin(self.spans(&work));
+        Some(work)
+    }
+
+    /// Removes all work without a trace, and says how much that was.
+    pub(super) fn clear(&mut self, regions: &mut Regions) -> usize {
+        std::iter::from_fn(|| self.pop(regions)).count()
+    }
+}
+
+impl WorkQueue<()> {
+    #[inline]
+    pub(super) fn push_receive(
+        &mut self,
+        regions: &mut Regions,
+        id: u64,
+        segments: &[Segment],
+    ) -> Result<(), Error> {
+        self.push(regions, id, segments, Access::LOCAL_WRITE, ()).map(drop)
+    }
+}

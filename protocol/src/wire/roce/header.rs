@@ -1,0 +1,419 @@
+//! The base transport header and the extension headers that its opcode implies.
+
+use super::opcode::code;
+use super::{Aeth, Opcode, Position, Psn, Qpn, Service, Syndrome};
+use crate::memory::{Atomic, Key};
+use crate::wire::Malformed;
+
+/// The base transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bth {
+    /// Service and operation.
+    pub opcode: Opcode,
+    /// Asks for a completion event at the receiver.
+    pub solicited: bool,
+    /// The partition.
+    pub p_key: u16,
+    /// The receiving queue pair.
+    pub dest_qp: Qpn,
+    /// Asks the responder for an acknowledgement.
+    pub ack_request: bool,
+    /// The sequence number.
+    pub psn: Psn,
+}
+
+impl Bth {
+    /// The size on the wire.
+    pub const LEN: usize = 12;
+    /// Full membership of the default partition, the only one that we join.
+    pub const DEFAULT_P_KEY: u16 = 0xFFFF;
+    const BECN: u8 = 0x40;
+
+    /// Reads the fields, whatever the opcode and version.
+    #[inline]
+    pub fn parse(bytes: &[u8; Self::LEN]) -> Self {
+        let [opcode, flags, p0, p1, _, q0, q1, q2, ack, s0, s1, s2] = *bytes;
+        Self {
+            opcode: Opcode(opcode),
+            solicited: flags & 0x80 != 0,
+            p_key: u16::from_be_bytes([p0, p1]),
+            dest_qp: Qpn::new(u32::from_be_bytes([0, q0, q1, q2])),
+            ack_request: ack & 0x80 != 0,
+            psn: Psn::new(u32::from_be_bytes([0, s0, s1, s2])),
+        }
+    }
+
+    #[inline]
+    fn to_bytes(self, pad: usize) -> [u8; Self::LEN] {
+        let flags = u8::from(self.solicited) << 7 | (pad as u8) << 4;
+        let [p0, p1] = self.p_key.to_be_bytes();
+        let becn = Self::BECN * u8::from(self.opcode == Opcode::CNP);
+        let [_, q0, q1, q2] = self.dest_qp.get().to_be_bytes();
+        let ack = u8::from(self.ack_request) << 7;
+        let [_, s0, s1, s2] = self.psn.get().to_be_bytes();
+        let opcode = self.opcode.0;
+        [opcode, flags, p0, p1, becn, q0, q1, q2, ack, s0, s1, s2]
+    }
+}
+
+/// The RDMA extended transport header: a range of the responder's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reth {
+    /// The first byte.
+    pub address: u64,
+    /// The key that grants access.
+    pub key: Key,
+    /// The length of the whole message.
+    pub len: u32,
+}
+
+/// The datagram extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deth {
+    /// Must equal the receiving queue pair's.
+    pub q_key: u32,
+    /// The sending queue pair.
+    pub source_qp: Qpn,
+}
+
+/// What a packet asks or answers, with its extension headers.
+///
+/// A `target` is present exactly on a first packet. Only a last packet has an `immediate` or an
+/// `invalidate`, and never both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum Operation {
+    Send {
+        position: Position,
+        immediate: Option<u32>,
+        invalidate: Option<Key>,
+    },
+    Write {
+        position: Position,
+        target: Option<Reth>,
+        immediate: Option<u32>,
+    },
+    Datagram {
+        deth: Deth,
+        immediate: Option<u32>,
+    },
+    ReadRequest(Reth),
+    /// A middle packet has no `aeth`.
+    ReadResponse {
+        position: Position,
+        aeth: Option<Aeth>,
+    },
+    Acknowledge(Aeth),
+    Atomic {
+        address: u64,
+        key: Key,
+        atomic: Atomic,
+    },
+    AtomicAcknowledge {
+        aeth: Aeth,
+        original: u64,
+    },
+    Flush {
+        selector: u32,
+        target: Reth,
+    },
+    AtomicWrite(Reth),
+    CongestionNotification,
+}
+
+/// All transport headers of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The base header.
+    pub bth: Bth,
+    /// The extension headers.
+    pub operation: Operation,
+}
+
+impl Header {
+    /// The longest header: a BTH and an AtomicETH.
+    pub const MAX_LEN: usize = Bth::LEN + 28;
+
+    /// A header in the default partition, with no flags set.
+    #[inline]
+    pub fn new(service: Service, dest_qp: Qpn, psn: Psn, operation: Operation) -> Self {
+        let bth = Bth {
+            opcode: operation.opcode(service),
+            solicited: false,
+            p_key: Bth::DEFAULT_P_KEY,
+            dest_qp,
+            ack_request: false,
+            psn,
+        };
+        Self { bth, operation }
+    }
+
+    /// Parses the headers at the start of `bytes`. Also returns their length and the pad count.
+    #[inline]
+    pub(super) fn parse(bytes: &[u8]) -> Result<(Self, usize, usize), Malformed> {
+        let mut reader = Reader(bytes);
+        let raw = reader.take()?;
+        let (pad, version) = (raw[1] >> 4 & 3, raw[1] & 0x0F);
+        if version != 0 {
+            return Err(Malformed::Version);
+        }
+        let bth = Bth::parse(&raw);
+        let operation = Operation::parse(bth.opcode, &mut reader)?;
+        let len = bytes.len() - reader.0.len();
+        Ok((Self { bth, operation }, len, pad.into()))
+    }
+
+    /// Returns the headers' bytes and their length.
+    #[inline]
+    pub(super) fn emit(&self, pad: usize) -> ([u8; Self::MAX_LEN], usize) {
+        let mut writer = Writer([0; Self::MAX_LEN], 0);
+        writer.put(self.bth.to_bytes(pad));
+        self.operation.emit(&mut writer);
+        (writer.0, writer.1)
+    }
+}
+
+impl Operation {
+    /// Whether a responder sends this, rather than a requester.
+    #[inline]
+    pub fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse { .. } | Self::Acknowledge(_) | Self::AtomicAcknowledge { .. }
+        )
+    }
+
+    #[inline]
+    pub(super) fn carries_payload(&self) -> bool {
+        matches!(
+            self,
+            Self::Send { .. }
+                | Self::Write { .. }
+                | Self::Datagram { .. }
+                | Self::ReadResponse { .. }
+                | Self::AtomicWrite(_)
+        )
+    }
+
+    #[inline]
+    fn opcode(&self, service: Service) -> Opcode {
+        use Position::{First, Last, Middle, Only};
+        // SENDs and WRITEs number their six variants alike.
+        let variant = |position, immediate: Option<u32>| match position {
+            First => code::SEND_FIRST,
+            Middle => code::SEND_MIDDLE,
+            Last => code::SEND_LAST + u8::from(immediate.is_some()),
+            Only => code::SEND_ONLY + u8::from(immediate.is_some()),
+        };
+        let code = match *self {
+            Self::Send { position, immediate, invalidate } => match (position, invalidate) {
+                (Last, Some(_)) => code::SEND_LAST_INVALIDATE,
+                (Only, Some(_)) => code::SEND_ONLY_INVALIDATE,
+                _ => variant(position, immediate),
+            },
+            Self::Write { position, immediate, .. } => {
+                code::WRITE_FIRST + variant(position, immediate)
+            }
+            Self::Datagram { immediate, .. } => variant(Only, immediate),
+            Self::ReadRequest(_) => code::READ_REQUEST,
+            Self::ReadResponse { position, .. } => match position {
+                First => code::READ_RESPONSE_FIRST,
+                Middle => code::READ_RESPONSE_MIDDLE,
+                Last => code::READ_RESPONSE_LAST,
+                Only => code::READ_RESPONSE_ONLY,
+            },
+            Self::Acknowledge(_) => code::ACKNOWLEDGE,
+            Self::Atomic { atomic, .. } => match atomic {
+                Atomic::CompareSwap { .. } => code::COMPARE_SWAP,
+                Atomic::FetchAdd(_) => code::FETCH_ADD,
+            },
+            Self::AtomicAcknowledge { .. } => code::ATOMIC_ACKNOWLEDGE,
+            Self::Flush { .. } => code::FLUSH,
+            Self::AtomicWrite(_) => code::ATOMIC_WRITE,
+            Self::CongestionNotification => return Opcode::CNP,
+        };
+        Opcode(service as u8 | code)
+    }
+
+    #[inline]
+    fn parse(opcode: Opcode, reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        use Position::{First, Last, Middle, Only};
+        const VARIANTS: [(Position, bool); 6] = [
+            (First, false),
+            (Middle, false),
+            (Last, false),
+            (Last, true),
+            (Only, false),
+            (Only, true),
+        ];
+        if opcode == Opcode::CNP {
+            reader.take::<CNP_RESERVED>()?;
+            return Ok(Self::CongestionNotification);
+        }
+        let service = opcode.service().ok_or(Malformed::Opcode)?;
+        let code = opcode.code();
+        Ok(match code {
+            _ if service == Service::Ud => Self::Datagram {
+                deth: Deth { q_key: reader.u32()?, source_qp: Qpn::new(reader.u32()?) },
+                immediate: reader.when(code == code::SEND_ONLY_IMMEDIATE, Reader::u32)?,
+            },
+            code::SEND_FIRST..=code::SEND_ONLY_IMMEDIATE => {
+                let (position, has_immediate) = VARIANTS[usize::from(code)];
+                let immediate = reader.when(has_immediate, Reader::u32)?;
+                Self::Send { position, immediate, invalidate: None }
+            }
+            code::SEND_LAST_INVALIDATE | code::SEND_ONLY_INVALIDATE => Self::Send {
+                position: Position::new(code == code::SEND_ONLY_INVALIDATE, true),
+                immediate: None,
+                invalidate: Some(Key(reader.u32()?)),
+            },
+            code::WRITE_FIRST..=code::WRITE_ONLY_IMMEDIATE => {
+                let (position, has_immediate) = VARIANTS[usize::from(code - code::WRITE_FIRST)];
+                let target = reader.when(position.is_first(), Reader::reth)?;
+                let immediate = reader.when(has_immediate, Reader::u32)?;
+                Self::Write { position, target, immediate }
+            }
+            code::READ_REQUEST => Self::ReadRequest(reader.reth()?),
+            code::READ_RESPONSE_FIRST..=code::READ_RESPONSE_ONLY => {
+                let position =
+                    [First, Middle, Last, Only][usize::from(code - code::READ_RESPONSE_FIRST)];
+                let aeth = reader.when(position != Middle, Reader::aeth)?;
+                Self::ReadResponse { position, aeth }
+            }
+            code::ACKNOWLEDGE => Self::Acknowledge(reader.aeth()?),
+            code::ATOMIC_ACKNOWLEDGE => {
+                Self::AtomicAcknowledge { aeth: reader.aeth()?, original: reader.u64()? }
+            }
+            code::COMPARE_SWAP | code::FETCH_ADD => {
+                let (address, key) = (reader.u64()?, Key(reader.u32()?));
+                let (operand, expected) = (reader.u64()?, reader.u64()?);
+                let atomic = match code {
+                    code::FETCH_ADD => Atomic::FetchAdd(operand),
+                    _ => Atomic::CompareSwap { expected, new: operand },
+                };
+                Self::Atomic { address, key, atomic }
+            }
+            code::FLUSH => Self::Flush { selector: reader.u32()?, target: reader.reth()? },
+            code::ATOMIC_WRITE => Self::AtomicWrite(reader.reth()?),
+            _ => return Err(Malformed::Opcode),
+        })
+    }
+
+    #[inline]
+    fn emit(&self, writer: &mut Writer) {
+        match *self {
+            Self::Send { immediate, invalidate, .. } => {
+                writer.optional(invalidate.map(|key| key.0).or(immediate), Writer::u32)
+            }
+            Self::Write { target, immediate, .. } => {
+                writer.optional(target, Writer::reth);
+                writer.optional(immediate, Writer::u32);
+            }
+            Self::Datagram { deth, immediate } => {
+                writer.u32(deth.q_key);
+                writer.u32(deth.source_qp.get());
+                writer.optional(immediate, Writer::u32);
+            }
+            Self::ReadRequest(target) | Self::AtomicWrite(target) => writer.reth(target),
+            Self::ReadResponse { aeth, .. } => writer.optional(aeth, Writer::aeth),
+            Self::Acknowledge(aeth) => writer.aeth(aeth),
+            Self::Atomic { address, key, atomic } => {
+                let (operand, expected) = match atomic {
+                    Atomic::FetchAdd(addend) => (addend, 0),
+                    Atomic::CompareSwap { expected, new } => (new, expected),
+                };
+                writer.u64(address);
+                writer.u32(key.0);
+                writer.u64(operand);
+                writer.u64(expected);
+            }
+            Self::AtomicAcknowledge { aeth, original } => {
+                writer.aeth(aeth);
+                writer.u64(original);
+            }
+            Self::Flush { selector, target } => {
+                writer.u32(selector);
+                writer.reth(target);
+            }
+            Self::CongestionNotification => writer.put([0; CNP_RESERVED]),
+        }
+    }
+}
+
+const CNP_RESERVED: usize = 16;
+
+/// Takes big-endian fields off the front of a slice.
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (field, rest) = self.0.split_first_chunk().ok_or(Malformed::Truncated)?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    fn when<T>(
+        &mut self,
+        present: bool,
+        read: impl FnOnce(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<Option<T>, Malformed> {
+        present.then(|| read(self)).transpose()
+    }
+
+    fn u32(&mut self) -> Result<u32, Malformed> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64, Malformed> {
+        self.take().map(u64::from_be_bytes)
+    }
+
+    fn reth(&mut self) -> Result<Reth, Malformed> {
+        let (address, key, len) = (self.u64()?, Key(self.u32()?), self.u32()?);
+        Ok(Reth { address, key, len })
+    }
+
+    fn aeth(&mut self) -> Result<Aeth, Malformed> {
+        let [syndrome, m0, m1, m2] = self.take()?;
+        Ok(Aeth {
+            syndrome: Syndrome::from_byte(syndrome),
+            msn: u32::from_be_bytes([0, m0, m1, m2]),
+        })
+    }
+}
+
+/// Appends big-endian fields to a buffer, and counts them.
+struct Writer([u8; Header::MAX_LEN], usize);
+
+impl Writer {
+    fn put<const N: usize>(&mut self, field: [u8; N]) {
+        self.0[self.1..][..N].copy_from_slice(&field);
+        self.1 += N;
+    }
+
+    fn optional<T>(&mut self, field: Option<T>, write: impl FnOnce(&mut Self, T)) {
+        if let Some(field) = field {
+            write(self, field);
+        }
+    }
+
+    fn u32(&mut self, field: u32) {
+        self.put(field.to_be_bytes());
+    }
+
+    fn u64(&mut self, field: u64) {
+        self.put(field.to_be_bytes());
+    }
+
+    fn reth(&mut self, reth: Reth) {
+        self.u64(reth.address);
+        self.u32(reth.key.0);
+        self.u32(reth.len);
+    }
+
+    fn aeth(&mut self, aeth: Aeth) {
+        let [_, m0, m1, m2] = aeth.msn.to_be_bytes();
+        self.put([aeth.syndrome.to_byte(), m0, m1, m2]);
+    }
+}

@@ -1,0 +1,65 @@
+//! The safe API: handles that own the engine's objects, and keep alive what those depend on.
+
+mod address;
+mod completion_queue;
+mod endpoint;
+mod queue_pair;
+mod receive_queue;
+mod region;
+mod request;
+
+pub use address::{Destination, QpAddress, RemoteRegion};
+pub use completion_queue::CompletionQueue;
+pub use endpoint::{Counters, Domain, Endpoint};
+pub use queue_pair::{QpOptions, QueuePair};
+pub use receive_queue::SharedReceiveQueue;
+pub use region::{Region, Slice};
+pub use request::{Data, Request};
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use anyrdma_protocol::roce;
+
+use crate::engine::Runtime;
+use crate::{Error, Result};
+
+/// Keeps an endpoint open.
+#[derive(Clone)]
+struct Handle(Arc<Runtime>);
+
+impl Handle {
+    /// The IDs of one endpoint's objects mean something else on another.
+    fn check_same(&self, other: &Self) -> Result<()> {
+        if Arc::ptr_eq(&self.0, &other.0) {
+            return Ok(());
+        }
+        Err(roce::Error::Argument("the objects belong to different endpoints").into())
+    }
+}
+
+impl Deref for Handle {
+    type Target = Runtime;
+
+    #[inline]
+    fn deref(&self) -> &Runtime {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.interface.name.fmt(f)
+    }
+}
+
+/// `N` numbers that a peer cannot predict.
+fn random<const N: usize>() -> Result<[u32; N]> {
+    let mut bytes = [[0; 4]; N];
+    let drawn = getrandom::fill(bytes.as_flattened_mut());
+    drawn.map_err(|error| {
+        Error::system("draw a random number")(std::io::Error::other(error.to_string()))
+    })?;
+    Ok(bytes.map(u32::from_ne_bytes))
+}

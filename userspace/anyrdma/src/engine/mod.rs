@@ -1,0 +1,205 @@
+//! The engine: a device and its links, driven by whoever calls.
+//!
+//! Posting and polling move packets on the caller's thread, with no hand-off. The `background`
+//! thread takes over when callers stop, and `watch` decides when that is.
+
+mod background;
+mod exit;
+mod runtime;
+mod slot;
+mod watch;
+
+use std::thread::Thread;
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::roce::{self, Completion, CompletionKind, CqId, Device, SendRequest};
+use anyrdma_protocol::wire::roce::Qpn;
+use memmap2::MmapRaw;
+use rustc_hash::FxHashMap;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::link::{Links, RECEIVE_BATCH};
+use watch::Watch;
+
+pub(crate) use runtime::Runtime;
+
+/// Packets per transmission, which is what one AF_XDP system call takes.
+const TRANSMIT_BATCH: usize = 32;
+/// How long ACKs may be held for a reply while polls keep finding receives.
+const MAX_ACK_HOLD: Duration = Duration::from_micros(50);
+/// How soon the listening background thread sends what a caller left behind.
+const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
+/// After this many empty polls in a row, the caller is taken to be spinning.
+const SPINNING_POLLS: u32 = 32;
+/// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
+const MAX_TIMER_POSTPONEMENTS: u32 = 64;
+
+/// The clock that the timerfd runs on.
+#[inline]
+fn now() -> Instant {
+    Instant::ZERO + Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+pub(crate) struct Engine {
+    pub(crate) device: Device,
+    pub(crate) links: Links,
+    /// The memory behind each region, by address. It stays until the device releases the region.
+    pub(crate) mappings: FxHashMap<u64, MmapRaw>,
+    watch: Watch,
+    /// Threads that sleep until a completion queue has something.
+    sleepers: Vec<(CqId, Thread)>,
+    /// Posts since the last transmission.
+    queued_posts: usize,
+    acks_held_since: Option<Instant>,
+    empty_polls: u32,
+    timer_postponements: u32,
+    /// When a packet last came or went, and when one was last looked for.
+    last_traffic: Instant,
+    last_round: Instant,
+    is_closing: bool,
+}
+
+impl Engine {
+    fn new(device: Device, links: Links, watch: Watch) -> Self {
+        Self {
+            device,
+            links,
+            mappings: FxHashMap::default(),
+            watch,
+            sleepers: Vec::new(),
+            queued_posts: 0,
+            acks_held_since: None,
+            empty_polls: 0,
+            timer_postponements: 0,
+            last_traffic: Instant::ZERO,
+            last_round: Instant::ZERO,
+            is_closing: false,
+        }
+    }
+
+    /// Posts a request. It leaves at once if it is alone or may be a reply. Otherwise it waits for a
+    /// full batch, a poll, an ACK or the timer, because batches are several times cheaper.
+    #[inline]
+    pub(crate) fn post(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), roce::Error> {
+        let is_alone = self.device.post_send(qpn, request)?;
+        self.queued_posts += 1;
+        if is_alone || self.acks_held_since.is_some() || self.queued_posts >= TRANSMIT_BATCH {
+            // The reply goes before the ACK, since only the reply has someone waiting for it.
+            let now = now();
+            self.send_data(now);
+            self.send_acks(now);
+            self.links.flush(now);
+            self.last_traffic = now;
+        }
+        self.hand_over_leftovers();
+        Ok(())
+    }
+
+    /// Takes completions. The engine runs only if none is waiting, which lets posts pile up into
+    /// batches while a caller works through its completions one by one.
+    #[inline]
+    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize, roce::Error> {
+        let mut count = self.device.poll_cq(cq, out)?;
+        let is_driving = count == 0;
+        if is_driving {
+            self.drive(now(), Some(cq));
+            count = self.device.poll_cq(cq, out)?;
+        }
+        self.empty_polls = if count == 0 { self.empty_polls.saturating_add(1) } else { 0 };
+        if self.device.has_outstanding_work() || self.empty_polls >= SPINNING_POLLS {
+            if is_driving {
+                self.watch.stand_by(self.last_round);
+            }
+        } else if self.device.is_open_to_peers() {
+            // The caller has no reason to poll again, and may now wait for a peer's WRITE by
+            // watching memory. Any grace period would land in each of its round trips.
+            self.watch.listen();
+        }
+        self.hand_over_leftovers();
+        Ok(count)
+    }
+
+    /// One round: receive, run timers, transmit. Returns whether any packet came or went.
+    #[inline]
+    fn drive(&mut self, now: Instant, polled: Option<CqId>) -> bool {
+        let received = self.links.receive(now, &mut self.device);
+        // After a stall, the ACK that a timer is about to give up on may be further down the ring.
+        if received < RECEIVE_BATCH || self.timer_postponements == MAX_TIMER_POSTPONEMENTS {
+            self.timer_postponements = 0;
+            self.device.handle_timeout(now);
+        } else {
+            self.timer_postponements += 1;
+        }
+        let holds_acks = polled.is_some_and(|cq| self.may_reply_soon(cq))
+            && now - *self.acks_held_since.get_or_insert(now) < MAX_ACK_HOLD;
+        let acks = if holds_acks { 0 } else { self.send_acks(now) };
+        let is_busy = received + acks + self.send_data(now) > 0;
+        self.links.flush(now);
+        self.last_round = now;
+        if is_busy {
+            self.last_traffic = now;
+        } else {
+            self.links.capture.flush();
+        }
+        is_busy
+    }
+
+    /// Whether ACKs are owed to a peer whose message the caller is about to see.
+    #[inline]
+    fn may_reply_soon(&self, cq: CqId) -> bool {
+        let is_receive = |done: &Completion| {
+            matches!(done.kind, CompletionKind::Receive | CompletionKind::ReceiveWrite)
+        };
+        self.device.has_replies() && self.device.peek_cq(cq).any(is_receive)
+    }
+
+    #[inline]
+    fn send_data(&mut self, now: Instant) -> usize {
+        self.queued_posts = 0;
+        self.device.poll_transmit(now, TRANSMIT_BATCH, &mut self.links)
+    }
+
+    #[inline]
+    fn send_acks(&mut self, now: Instant) -> usize {
+        self.acks_held_since = None;
+        self.device.poll_replies(now, &mut self.links)
+    }
+
+    /// Sends every ACK that is owed, before the means to do so goes away.
+    pub(crate) fn settle_debts(&mut self) {
+        let deadline = now() + Duration::from_millis(100);
+        while (self.device.has_replies() || self.links.has_backlog()) && now() < deadline {
+            self.send_acks(now());
+            self.links.flush(now());
+        }
+        self.links.capture.flush();
+    }
+
+    /// Has a listening background thread wake for the next timer, and for anything left unsent.
+    /// One that stands by wakes soon in any case.
+    #[inline]
+    pub(crate) fn hand_over_leftovers(&mut self) {
+        if self.watch.is_listening() {
+            let has_leftovers =
+                self.device.has_data() || self.device.has_replies() || self.links.has_backlog();
+            let soon = has_leftovers.then(|| now() + LEFTOVER_DELAY);
+            self.watch.wake_by(Instant::earliest(self.device.poll_timeout(), soon));
+        }
+    }
+
+    /// For how long polls have found no traffic.
+    #[inline]
+    fn idle_time(&self) -> Duration {
+        self.last_round - self.last_traffic
+    }
+
+    /// Wakes threads whose completions have come, and returns the memory that can now be unmapped.
+    #[inline]
+    fn tidy(&mut self) -> Vec<MmapRaw> {
+        let is_served = |(cq, _): &mut (CqId, Thread)| self.device.peek_cq(*cq).next().is_some();
+        self.sleepers.extract_if(.., is_served).for_each(|(_, thread)| thread.unpark());
+        let released = std::iter::from_fn(|| self.device.poll_released());
+        released.filter_map(|region| self.mappings.remove(&region.host_address)).collect()
+    }
+}

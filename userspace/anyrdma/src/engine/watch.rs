@@ -1,0 +1,112 @@
+//! Decides what wakes the background thread.
+//!
+//! While it *listens*, any packet wakes it. While callers poll, that would only take the CPU from
+//! them, so it *stands by*: its links are out of the poll set, and callers keep pushing its alarm
+//! ahead. When they stop, the alarm rings and it listens again.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+/// The longest that the engine stays undriven after a caller's last poll.
+const GRACE: Duration = Duration::from_millis(1);
+/// The thread looks at everything whenever it wakes, so its sources need no names.
+pub(super) const ANY: Token = Token(0);
+
+pub(super) struct Watch {
+    registry: Registry,
+    links: Vec<RawFd>,
+    timer: OwnedFd,
+    alarm: Option<Instant>,
+    is_listening: bool,
+}
+
+impl Watch {
+    /// Starts out listening.
+    pub(super) fn new(registry: Registry, links: Vec<RawFd>) -> io::Result<Self> {
+        let timer = timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
+        )?;
+        for source in links.iter().chain([&timer.as_raw_fd()]) {
+            registry.register(&mut SourceFd(source), ANY, Interest::READABLE)?;
+        }
+        Ok(Self { registry, links, timer, alarm: None, is_listening: true })
+    }
+
+    #[inline]
+    pub(super) fn is_listening(&self) -> bool {
+        self.is_listening
+    }
+
+    #[inline]
+    pub(super) fn listen(&mut self) {
+        if !std::mem::replace(&mut self.is_listening, true) {
+            for link in &self.links {
+                report(self.registry.register(&mut SourceFd(link), ANY, Interest::READABLE));
+            }
+        }
+    }
+
+    /// A caller has just driven the engine, and is expected back.
+    #[inline]
+    pub(super) fn stand_by(&mut self, now: Instant) {
+        if std::mem::take(&mut self.is_listening) {
+            for link in &self.links {
+                report(self.registry.deregister(&mut SourceFd(link)));
+            }
+        }
+        // Moving the alarm is a system call, so it happens only twice per grace period.
+        if self.alarm.is_none_or(|alarm| alarm < now + GRACE / 2 || alarm > now + GRACE) {
+            self.set_alarm(now + GRACE);
+        }
+    }
+
+    /// Makes sure that the alarm rings no later than `deadline`.
+    #[inline]
+    pub(super) fn wake_by(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = deadline
+            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.set_alarm(deadline);
+        }
+    }
+
+    /// The thread has woken. Returns whether it is in charge, or callers still are.
+    pub(super) fn on_wake(&mut self, now: Instant) -> bool {
+        if self.alarm.take_if(|alarm| *alarm <= now).is_some() {
+            self.listen();
+        }
+        self.is_listening
+    }
+
+    /// Setting the timer also clears its count, so it never needs to be read.
+    fn set_alarm(&mut self, time: Instant) {
+        self.alarm = Some(time);
+        // A time of zero would stop the timer.
+        let time = (time - Instant::ZERO).max(Duration::from_nanos(1));
+        let it_value =
+            Timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
+        let setting = Itimerspec { it_value, it_interval: Timespec::default() };
+        report(
+            timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)
+                .map(drop)
+                .map_err(Into::into),
+        );
+    }
+}
+
+/// These calls fail only when the kernel is out of memory, and callers can still drive the engine.
+fn report(outcome: io::Result<()>) {
+    if let Err(error) = outcome {
+        tracing::error!("the background thread may miss a wake-up: {error}");
+    }
+}

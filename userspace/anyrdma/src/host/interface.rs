@@ -1,0 +1,164 @@
+//! Finding the interface to use, and checking that it can carry RDMA.
+
+use std::io;
+use std::net::IpAddr;
+
+use anyrdma_protocol::plugin::unknown;
+use anyrdma_protocol::wire::roce::Mtu;
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+
+use super::{Netlink, channels, route};
+use crate::{Error, Result};
+
+/// An interface, as it was when it was looked up.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    pub(crate) index: u32,
+    pub(crate) mac: [u8; 6],
+    pub(crate) mtu: u32,
+    /// IPv4 first, then IPv6, with link-local addresses last.
+    pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) receive_queues: u32,
+    is_up: bool,
+    is_ethernet: bool,
+}
+
+impl Interface {
+    /// The named interface, or else the one that leads to `peer`, or else the obvious one.
+    pub(crate) fn select(
+        netlink: &mut Netlink,
+        name: Option<&str>,
+        peer: Option<IpAddr>,
+    ) -> Result<Self> {
+        let all = Self::list(netlink)?;
+        let chosen = match (name, peer) {
+            (Some(name), _) => {
+                all.iter().find(|interface| interface.name == name).ok_or_else(|| {
+                    Error::Config(unknown(
+                        "interface",
+                        name,
+                        all.iter().map(|interface| &*interface.name),
+                    ))
+                })?
+            }
+            (None, Some(peer)) => {
+                let index = route::lookup(netlink, peer, None, None)?.interface;
+                let found = all.iter().find(|interface| interface.index == index);
+                found.ok_or_else(|| {
+                    Error::unreachable(peer, "its route has no interface; name one with --iface")
+                })?
+            }
+            (None, None) => obvious(&all, route::default_interface(netlink))?,
+        };
+        if let Some(problem) = chosen.problem() {
+            return Err(Error::interface(&chosen.name, problem));
+        }
+        Ok(Self {
+            receive_queues: channels::receive_queues(netlink, &chosen.name),
+            ..chosen.clone()
+        })
+    }
+
+    /// The path MTU: `wanted` if the interface carries it, and by default the largest that it does.
+    pub(crate) fn path_mtu(&self, wanted: Option<Mtu>) -> Result<Mtu> {
+        let Self { name, mtu, .. } = self;
+        let fitting = Mtu::fitting(*mtu);
+        let chosen = wanted.or(fitting).unwrap_or(Mtu::MIN);
+        if Some(chosen) > fitting {
+            let needed = chosen.bytes() + Mtu::OVERHEAD;
+            return Err(Error::Config(format!(
+                "{name} has MTU {mtu}, too small for path MTU {chosen}; lower the mtu setting, or run: ip link set {name} mtu {needed}"
+            )));
+        }
+        Ok(chosen)
+    }
+
+    fn problem(&self) -> Option<String> {
+        let name = &self.name;
+        if !self.is_ethernet {
+            Some(
+                "is not an Ethernet interface, which XDP needs; choose another with --iface"
+                    .to_owned(),
+            )
+        } else if !self.is_up {
+            Some(format!("is down; run: ip link set {name} up"))
+        } else if self.addresses.is_empty() {
+            Some(format!("has no IP address; run: ip address add ADDRESS/PREFIX dev {name}"))
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn list(netlink: &mut Netlink) -> Result<Vec<Self>> {
+        let mut list = || {
+            let links = netlink.dump(Message::GetLink(LinkMessage::default()))?;
+            let addresses = netlink.dump(Message::GetAddress(AddressMessage::default()))?;
+            Ok::<_, io::Error>(
+                links.iter().filter_map(|link| Self::parse(link, &addresses)).collect(),
+            )
+        };
+        list().map_err(Error::system("list the network interfaces"))
+    }
+
+    fn parse(link: &Message, addresses: &[Message]) -> Option<Self> {
+        let Message::NewLink(link) = link else { return None };
+        let index = link.header.index;
+        let mut interface = Self {
+            index,
+            is_up: link.header.flags.contains(LinkFlags::Up),
+            is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
+            addresses: addresses
+                .iter()
+                .filter_map(|address| local_address(address, index))
+                .collect(),
+            ..Self::default()
+        };
+        interface.addresses.sort_by_key(|address| (address.is_ipv6(), is_link_local(*address)));
+        for attribute in &link.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => interface.name.clone_from(name),
+                LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
+                LinkAttribute::Address(mac) => {
+                    interface.mac = mac[..].try_into().unwrap_or_default()
+                }
+                _ => {}
+            }
+        }
+        Some(interface)
+    }
+}
+
+pub(super) fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+/// Where a message has both a local address and a plain one, the plain one is the far end's.
+fn local_address(message: &Message, index: u32) -> Option<IpAddr> {
+    let Message::NewAddress(message) = message else { return None };
+    let candidates = message.attributes.iter().filter_map(|attribute| match attribute {
+        AddressAttribute::Local(address) => Some((0, *address)),
+        AddressAttribute::Address(address) => Some((1, *address)),
+        _ => None,
+    });
+    Some(candidates.min().filter(|_| message.header.index == index)?.1)
+}
+
+fn obvious(all: &[Interface], default_route: Option<u32>) -> Result<&Interface> {
+    let mut usable: Vec<_> = all.iter().filter(|interface| interface.problem().is_none()).collect();
+    // Every interface that is up gets a link-local address, so having only that says little.
+    if usable.iter().any(|interface| !is_link_local(interface.addresses[0])) {
+        usable.retain(|interface| !is_link_local(interface.addresses[0]));
+    }
+    let by_route = usable.iter().find(|interface| Some(interface.index) == default_route);
+    match (by_route, &usable[..]) {
+        (Some(interface), _) | (None, [interface]) => Ok(interface),
+        (None, []) => Err(Error::Config("no Ethernet interface is up and has an IP address; set one up, and name it with --iface".to_owned())),
+        (None, _) => {
+            let names: Vec<_> = usable.iter().map(|interface| &*interface.name).collect();
+            Err(Error::Config(format!("several interfaces would do ({}); choose one with --iface or ANYRDMA_IFACE", names.join(", "))))
+        }
+    }
+}

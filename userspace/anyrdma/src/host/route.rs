@@ -1,0 +1,182 @@
+//! From a peer's IP address to the MAC address of the next hop.
+
+use std::net::IpAddr;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyrdma_protocol::wire::roce::Mtu;
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteType, RouteVia,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use parking_lot::Mutex;
+
+use super::interface::is_link_local;
+use super::{Interface, Netlink};
+use crate::{Error, Result};
+
+/// Long enough for the kernel's three solicitations, a second apart.
+const NEIGHBOUR_TIMEOUT: Duration = Duration::from_millis(3200);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Route {
+    pub(super) interface: u32,
+    gateway: Option<IpAddr>,
+    mtu: Option<u32>,
+}
+
+/// The MAC address that carries packets of `mtu` from `source` on `interface` toward `peer`.
+pub(crate) fn next_hop(
+    netlink: &Mutex<Netlink>,
+    interface: &Interface,
+    source: IpAddr,
+    peer: IpAddr,
+    mtu: Mtu,
+) -> Result<[u8; 6]> {
+    let ours = Some(interface.index);
+    // Tied to an interface, a lookup takes any address to be on its link. So try a free one first.
+    let preferred =
+        lookup(&mut netlink.lock(), peer, Some(source), ours.filter(|_| is_link_local(peer)))?;
+    let is_elsewhere = preferred.interface != interface.index;
+    let route = if is_elsewhere {
+        lookup(&mut netlink.lock(), peer, Some(source), ours).ok()
+    } else {
+        Some(preferred)
+    };
+    if let Some(limit) =
+        route.and_then(|route| route.mtu).filter(|&limit| Mtu::fitting(limit) < Some(mtu))
+    {
+        return Err(Error::unreachable(
+            peer,
+            format!(
+                "its route has MTU {limit}, too small for path MTU {mtu}; lower the mtu setting"
+            ),
+        ));
+    }
+    let hop = route.map(|route| route.gateway.unwrap_or(peer));
+    if let Some(hop) = hop
+        && let Some(mac) = resolve(netlink, interface.index, hop)?
+    {
+        return Ok(mac);
+    }
+    let name = &interface.name;
+    let problem = if is_elsewhere {
+        let all = Interface::list(&mut netlink.lock())?;
+        let other = all
+            .iter()
+            .find(|other| other.index == preferred.interface)
+            .map_or("another interface", |other| &other.name);
+        format!("its route leaves by {other}, not {name}; use --iface {other}")
+    } else {
+        let (protocol, hop) =
+            (if peer.is_ipv4() { "ARP" } else { "neighbour discovery" }, hop.unwrap_or(peer));
+        format!(
+            "{hop} does not answer {protocol} on {name}; check the address, and that the host and the link are up"
+        )
+    };
+    Err(Error::unreachable(peer, problem))
+}
+
+pub(super) fn lookup(
+    netlink: &mut Netlink,
+    peer: IpAddr,
+    source: Option<IpAddr>,
+    interface: Option<u32>,
+) -> Result<Route> {
+    let mut request = RouteMessage::default();
+    let bits = if peer.is_ipv4() { 32 } else { 128 };
+    (request.header.address_family, request.header.destination_prefix_length) =
+        (family(peer), bits);
+    request.header.source_prefix_length = source.map_or(0, |_| bits);
+    request.attributes.push(RouteAttribute::Destination(peer.into()));
+    request.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
+    request.attributes.extend(interface.map(RouteAttribute::Oif));
+    let Ok(Some(Message::NewRoute(route))) = netlink.request(Message::GetRoute(request), 0) else {
+        return Err(Error::unreachable(
+            peer,
+            format!(
+                "there is no route to it; check the address, or run: ip route add {peer} via GATEWAY"
+            ),
+        ));
+    };
+    match route.header.kind {
+        RouteType::Unicast => Ok(parse(&route)),
+        RouteType::Local => Err(Error::unreachable(
+            peer,
+            "it is this host's own address, and XDP never sees local traffic; put the two ends in different hosts or network namespaces",
+        )),
+        _ => Err(Error::unreachable(peer, "it is not the address of a single host")),
+    }
+}
+
+pub(super) fn default_interface(netlink: &mut Netlink) -> Option<u32> {
+    let routes = netlink.dump(Message::GetRoute(RouteMessage::default())).ok()?;
+    routes.iter().find_map(|message| {
+        let Message::NewRoute(route) = message else { return None };
+        let RouteHeader { destination_prefix_length, table, kind, .. } = route.header;
+        let is_default = (destination_prefix_length, table, kind)
+            == (0, RouteHeader::RT_TABLE_MAIN, RouteType::Unicast);
+        is_default.then(|| parse(route).interface)
+    })
+}
+
+fn parse(message: &RouteMessage) -> Route {
+    let mut route = Route::default();
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Oif(index) => route.interface = *index,
+            RouteAttribute::Gateway(RouteAddress::Inet(ip))
+            | RouteAttribute::Via(RouteVia::Inet(ip)) => route.gateway = Some((*ip).into()),
+            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
+            | RouteAttribute::Via(RouteVia::Inet6(ip)) => route.gateway = Some((*ip).into()),
+            RouteAttribute::Metrics(metrics) => {
+                route.mtu = metrics.iter().find_map(|metric| match metric {
+                    RouteMetric::Mtu(mtu) => Some(*mtu),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+    route
+}
+
+/// Reads the neighbour table. Our packets bypass the kernel, so it must be asked to fill a gap.
+fn resolve(netlink: &Mutex<Netlink>, interface: u32, hop: IpAddr) -> Result<Option<[u8; 6]>> {
+    let mut entry = NeighbourMessage::default();
+    (entry.header.family, entry.header.ifindex) = (family(hop), interface);
+    entry.attributes.push(NeighbourAttribute::Destination(match hop {
+        IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+        IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+    }));
+    let (deadline, mut pause) = (Instant::now() + NEIGHBOUR_TIMEOUT, Duration::from_micros(100));
+    while Instant::now() < deadline {
+        // The kernel reports a MAC address only while it trusts it.
+        if let Ok(Some(Message::NewNeighbour(found))) =
+            netlink.lock().request(Message::GetNeighbour(entry.clone()), 0)
+            && let Some(mac) = found.attributes.iter().find_map(mac_address)
+        {
+            return Ok(Some(mac));
+        }
+        let mut solicit = entry.clone();
+        (solicit.header.flags, solicit.header.state) = (NeighbourFlags::Use, NeighbourState::None);
+        let asked = netlink.lock().request(Message::NewNeighbour(solicit), NLM_F_CREATE);
+        asked.map_err(Error::system(format!("have the kernel resolve {hop}")))?;
+        sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+    Ok(None)
+}
+
+fn mac_address(attribute: &NeighbourAttribute) -> Option<[u8; 6]> {
+    let NeighbourAttribute::LinkLayerAddress(mac) = attribute else { return None };
+    mac[..].try_into().ok()
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}

@@ -1,0 +1,103 @@
+//! Links carry packets in batches. An engine has a set of them, and each peer's route names one.
+
+mod inlet;
+mod set;
+mod xdp;
+
+use std::fmt;
+use std::os::fd::RawFd;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::Transmit;
+use anyrdma_protocol::wire::ip::Envelope;
+
+use crate::capture::Capture;
+
+pub(crate) use inlet::Inlet;
+pub(crate) use set::Links;
+pub(crate) use xdp::XdpLink;
+pub use xdp::XdpMode;
+
+/// The most buffers that a link takes from one queue at a time.
+pub(crate) const RECEIVE_BATCH: usize = 64;
+
+pub(crate) trait Link: Send {
+    fn kind(&self) -> LinkKind;
+
+    /// The most packets that a peer like us can be sent at once without loss.
+    fn max_window(&self) -> u32;
+
+    /// These become readable when there is something to receive.
+    fn descriptors(&self) -> Vec<RawFd>;
+
+    /// Passes a batch to `inlet`, and returns its size. From [`RECEIVE_BATCH`] up, more may wait.
+    fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize;
+
+    /// Whether a full packet can be staged.
+    fn has_room(&self) -> bool;
+
+    /// Builds a packet, choosing its source port and sealing its ICRC. It leaves on the next flush.
+    fn stage(
+        &mut self,
+        envelope: &Envelope,
+        packet: Transmit<'_>,
+        capture: &mut Capture,
+    ) -> Result<(), Fault>;
+
+    /// Sends what is staged.
+    fn flush(&mut self, now: Instant);
+
+    /// Whether packets wait for another flush.
+    fn has_backlog(&self) -> bool;
+
+    /// Adds the link's own counts to `counters`.
+    fn count(&self, counters: &mut LinkCounters);
+}
+
+/// The link that carries a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// AF_XDP sockets, fed by our XDP program.
+    Xdp(XdpMode),
+}
+
+impl LinkKind {
+    /// The name by which the `link` setting knows it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Xdp(_) => "xdp",
+        }
+    }
+}
+
+impl fmt::Display for LinkKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Xdp(mode) => write!(f, "xdp in {} mode", mode.name()),
+        }
+    }
+}
+
+anyrdma_protocol::counters! {
+    /// Totals over an endpoint's links, since it was opened.
+    pub struct LinkCounters {
+        /// Frames that the XDP program redirected to us.
+        xdp_redirected,
+        /// Frames that it left to the kernel as not ours.
+        xdp_passed,
+        /// Frames of ours that it left to the kernel, because their queue has no socket.
+        xdp_no_socket,
+        /// Frames that the kernel dropped because our receive ring was full.
+        dropped_ring_full,
+        /// Packets dropped as truncated or malformed, or for an unknown opcode.
+        dropped_malformed,
+        /// Packets dropped for a wrong ICRC. NAT on the way causes this.
+        dropped_bad_icrc,
+        /// Unified Bus packets, which this version drops.
+        dropped_unsupported,
+        /// Packets that we did not send, because the interface has stopped taking any.
+        dropped_link_stalled,
+    }
+}

@@ -1,0 +1,114 @@
+//! The `xdp` link: our XDP program, and an AF_XDP socket on every receive queue.
+
+mod program;
+mod receiver;
+mod setup;
+mod socket;
+mod transmitter;
+
+use std::os::fd::RawFd;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::Transmit;
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::roce::Outgoing;
+
+use super::{Inlet, Link, LinkCounters, LinkKind};
+use crate::capture::Capture;
+use crate::memory::HostMemory;
+use program::Program;
+use receiver::Receiver;
+use transmitter::Transmitter;
+
+/// How frames get between the driver and our rings, from fastest to slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// The NIC reads and writes our buffers directly.
+    ZeroCopy,
+    /// The driver runs the program, and the kernel copies each frame once.
+    Native,
+    /// The network stack runs the program. This works on any interface.
+    Generic,
+}
+
+impl XdpMode {
+    pub(crate) const ALL: [Self; 3] = [Self::ZeroCopy, Self::Native, Self::Generic];
+
+    /// The name by which the `xdp_mode` setting knows it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ZeroCopy => "zero-copy",
+            Self::Native => "native",
+            Self::Generic => "generic",
+        }
+    }
+}
+
+pub(crate) struct XdpLink {
+    mode: XdpMode,
+    program: Program,
+    receivers: Vec<Receiver>,
+    /// The first queue's. One engine thread has no use for more.
+    transmitter: Transmitter,
+    /// The first of this process's 256 source ports.
+    first_port: u16,
+    max_window: u32,
+}
+
+impl Link for XdpLink {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Xdp(self.mode)
+    }
+
+    fn max_window(&self) -> u32 {
+        self.max_window
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        let sockets = self.receivers.iter().map(Receiver::descriptor);
+        sockets.chain(self.program.log_descriptor()).collect()
+    }
+
+    fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
+        self.program.forward_log();
+        self.receivers.iter_mut().map(|receiver| receiver.receive(|frame| inlet.frame(frame))).sum()
+    }
+
+    fn has_room(&self) -> bool {
+        self.transmitter.has_room()
+    }
+
+    fn stage(
+        &mut self,
+        envelope: &Envelope,
+        mut packet: Transmit<'_>,
+        capture: &mut Capture,
+    ) -> Result<(), Fault> {
+        let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
+        let marking = Marking {
+            source_port: self.first_port + u16::from(packet.path.0),
+            traffic_class: packet.traffic_class,
+        };
+        self.transmitter.stage(outgoing.frame_len(), |frame| {
+            outgoing.emit(frame, marking, |part| packet.payload.read(&HostMemory, part))?;
+            capture.record(frame.as_chunks());
+            Ok(())
+        })
+    }
+
+    fn flush(&mut self, now: Instant) {
+        self.transmitter.flush(now);
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.transmitter.has_backlog()
+    }
+
+    fn count(&self, counters: &mut LinkCounters) {
+        self.program.count(counters);
+        counters.dropped_ring_full += self.receivers.iter().map(Receiver::dropped).sum::<u64>();
+        counters.dropped_link_stalled += self.transmitter.discarded();
+    }
+}

@@ -1,0 +1,78 @@
+//! The receive and fill rings of one AF_XDP socket.
+
+use std::os::fd::{AsRawFd, RawFd};
+
+use anyrdma_protocol::wire::Chunks;
+use xsk_rs::{FillQueue, FrameDesc, RxQueue, Umem};
+
+use crate::link::RECEIVE_BATCH;
+
+pub(super) struct Receiver {
+    umem: Umem,
+    rx: RxQueue,
+    fill: FillQueue,
+    batch: Box<[FrameDesc; RECEIVE_BATCH]>,
+    /// The buffers at the start of `batch` that belong to a frame whose end is still to come.
+    carried: usize,
+}
+
+impl Receiver {
+    /// # Safety
+    /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
+    pub(super) unsafe fn new(
+        umem: Umem,
+        rx: RxQueue,
+        mut fill: FillQueue,
+        frames: &[FrameDesc],
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { fill.produce(frames) };
+        Self { umem, rx, fill, batch: Box::new([FrameDesc::default(); RECEIVE_BATCH]), carried: 0 }
+    }
+
+    pub(super) fn descriptor(&self) -> RawFd {
+        self.rx.fd().as_raw_fd()
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.rx
+            .fd()
+            .xdp_statistics()
+            .map_or(0, |kernel| kernel.rx_dropped() + kernel.rx_ring_full())
+    }
+
+    /// Delivers a batch of frames, and returns how many buffers that took.
+    #[inline]
+    pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>)) -> usize {
+        // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
+        let arrived = unsafe { self.rx.consume(&mut self.batch[self.carried..]) };
+        if arrived > 0 {
+            let filled = self.carried + arrived;
+            // The kernel limits a frame to 18 buffers, so a full batch always holds an end.
+            let whole = self.batch[..filled]
+                .iter()
+                .rposition(|buffer| !buffer.has_more_frames())
+                .map_or(0, |last| last + 1);
+            for buffers in self.batch[..whole].split_inclusive(|buffer| !buffer.has_more_frames()) {
+                // A frame with more buffers than any packet of ours needs comes out as truncated.
+                deliver(Chunks::new(std::array::from_fn(|nth| {
+                    // SAFETY: the buffer is ours until it goes back on the fill ring below.
+                    buffers
+                        .get(nth)
+                        .map_or(&[][..], |buffer| unsafe { self.umem.data(buffer) }.contents())
+                })));
+            }
+            // SAFETY: these came from this socket, and nothing refers to them any more. The ring
+            // has a place for every receive buffer, so all of them fit.
+            unsafe { self.fill.produce(&self.batch[..whole]) };
+            self.batch.copy_within(whole..filled, 0);
+            self.carried = filled - whole;
+        }
+        if self.fill.needs_wakeup() {
+            // A zero-copy driver that ran out of buffers has gone to sleep. If waking it fails, the
+            // flag stays set and the next call tries again.
+            let _ = self.fill.wakeup(self.rx.fd_mut(), 0);
+        }
+        arrived
+    }
+}

@@ -1,0 +1,152 @@
+//! Bringing the link up in the fastest mode that the interface allows, or saying why not.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyrdma_protocol::wire::roce::Mtu;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Shape};
+use super::{Program, Transmitter, XdpLink, XdpMode, transmitter};
+use crate::host::Interface;
+use crate::{Config, Error, Result};
+
+/// The largest MTU at which every driver fits a frame into one buffer.
+const SINGLE_BUFFER_MTU: u32 = 3498;
+/// Receive buffers over all queues, by default: 32 MiB.
+const FRAME_BUDGET: u32 = 8192;
+/// A process that has just died takes some tens of milliseconds to let go of the interface.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl XdpLink {
+    pub(crate) fn open(interface: &Interface, config: &Config, mtu: Mtu, slot: u8) -> Result<Self> {
+        check_capabilities()?;
+        let name = &interface.name;
+        let share = (FRAME_BUDGET / interface.receive_queues).clamp(64, 1024);
+        let ring_frames = config.ring_frames.unwrap_or(1 << share.ilog2());
+        let program = Program::load(interface).map_err(|cause| match Errno::from_io_error(&cause) {
+            Some(Errno::PERM) => Error::interface(
+                name,
+                "cannot get an XDP program, because the kernel forbids bpf() here; leave the user namespace, or let the container make that call",
+            ),
+            _ => Error::system("load the XDP program")(cause),
+        })?;
+        let mut attempt = Attempt { interface, program, ring_frames };
+        let mut reasons = Vec::new();
+        for mode in
+            XdpMode::ALL.into_iter().filter(|&mode| config.xdp_mode.is_none_or(|only| only == mode))
+        {
+            match attempt.bind(mode) {
+                Ok((transmitter, receivers)) => {
+                    let frames_per_packet =
+                        (mtu.bytes() + Mtu::OVERHEAD).div_ceil(FRAME_CAPACITY as u32);
+                    return Ok(Self {
+                        mode,
+                        program: attempt.program,
+                        receivers,
+                        transmitter,
+                        first_port: 0xC000 | u16::from(slot) << 8,
+                        // Half the ring, which leaves room for ACKs and a second busy connection.
+                        max_window: ring_frames / frames_per_packet / 2,
+                    });
+                }
+                Err(cause) => {
+                    attempt.rule_out_host(&cause)?;
+                    tracing::debug!("{name}: no {} mode: {cause}", mode.name());
+                    reasons.push(format!("{} mode: {cause}", mode.name()));
+                }
+            }
+        }
+        let advice = match config.xdp_mode {
+            Some(_) => "set xdp_mode to auto".to_owned(),
+            None if interface.mtu > SINGLE_BUFFER_MTU => {
+                format!("MTUs over {SINGLE_BUFFER_MTU} need Linux 6.6")
+            }
+            None => "it needs Linux 5.9 or later, built with CONFIG_XDP_SOCKETS".to_owned(),
+        };
+        Err(Error::interface(
+            name,
+            format!("does not take AF_XDP ({}); {advice}", reasons.join("; ")),
+        ))
+    }
+}
+
+struct Attempt<'a> {
+    interface: &'a Interface,
+    program: Program,
+    ring_frames: u32,
+}
+
+impl Attempt<'_> {
+    fn bind(&mut self, mode: XdpMode) -> io::Result<(Transmitter, Vec<super::Receiver>)> {
+        let multi_buffer = self.interface.mtu > SINGLE_BUFFER_MTU;
+        patiently(|| self.program.attach(self.interface.index, mode, multi_buffer))?;
+        let shape = Shape { mode, multi_buffer, ring_frames: self.ring_frames };
+        let open = |queue| patiently(|| socket::open(&self.interface.name, queue, shape));
+        let (first, transmitter) = open(0)?;
+        let mut receivers = vec![first];
+        for queue in 1..self.interface.receive_queues {
+            receivers.push(open(queue)?.0);
+        }
+        self.program.steer_to(receivers.iter().map(super::Receiver::descriptor))?;
+        Ok((transmitter, receivers))
+    }
+
+    /// Fails if `cause` lies with the host, so that no other mode would fare better.
+    fn rule_out_host(&self, cause: &io::Error) -> Result<()> {
+        let name = &self.interface.name;
+        if is_busy(cause) {
+            return Err(Error::interface(
+                name,
+                format!(
+                    "already has an XDP program or AF_XDP socket, perhaps another anyrdma process's (see: ip link show {name}); stop its owner, or use another interface"
+                ),
+            ));
+        }
+        match (Errno::from_io_error(cause), getrlimit(Resource::Memlock).current) {
+            (Some(Errno::NOBUFS), Some(limit)) => {
+                let frames = self.interface.receive_queues * self.ring_frames + transmitter::FRAMES;
+                Err(Error::Memlock {
+                    needed_kib: u64::from(frames) * u64::from(FRAME_SIZE >> 10),
+                    limit_kib: limit >> 10,
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn is_busy(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::EXIST))
+}
+
+/// Repeats `action` while it finds the interface busy, for a time.
+fn patiently<T>(mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match action() {
+            Err(error) if is_busy(&error) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn check_capabilities() -> Result<()> {
+    let held =
+        capabilities(None).map_err(Error::system("read this process's capabilities"))?.effective;
+    let needed = [
+        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
+        ("CAP_NET_RAW", CapabilitySet::NET_RAW),
+        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+    ];
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(_, any_of)| !held.intersects(*any_of))
+        .map(|needed| needed.0)
+        .collect();
+    if missing.is_empty() { Ok(()) } else { Err(Error::missing_capabilities(&missing)) }
+}

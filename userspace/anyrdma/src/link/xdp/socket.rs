@@ -1,0 +1,65 @@
+//! Opens the AF_XDP socket of one queue, with packet buffers (a UMEM) of its own.
+
+use std::io;
+use std::num::NonZeroU32;
+
+use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+use xsk_rs::{Socket, Umem};
+
+use super::{Receiver, Transmitter, XdpMode, transmitter};
+use crate::error::os_error;
+
+pub(super) const FRAME_SIZE: u32 = 4096;
+/// The kernel keeps the first 256 bytes of every buffer.
+pub(super) const FRAME_CAPACITY: usize = FRAME_SIZE as usize - 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) mode: XdpMode,
+    pub(super) multi_buffer: bool,
+    pub(super) ring_frames: u32,
+}
+
+/// Only the first queue's transmitter gets any buffers.
+pub(super) fn open(
+    interface: &str,
+    queue: u32,
+    shape: Shape,
+) -> io::Result<(Receiver, Transmitter)> {
+    let rx_size = QueueSize::new(shape.ring_frames).map_err(os_error)?;
+    let tx_size = QueueSize::new(transmitter::FRAMES).map_err(os_error)?;
+    let layout = UmemConfig::builder()
+        .frame_size(FrameSize::new(FRAME_SIZE).map_err(os_error)?)
+        .fill_queue_size(rx_size)
+        .comp_queue_size(tx_size)
+        .build()
+        .map_err(os_error)?;
+    let count = shape.ring_frames + if queue == 0 { transmitter::FRAMES } else { 0 };
+    let count = NonZeroU32::new(count).ok_or(io::ErrorKind::InvalidInput)?;
+    let (umem, mut rx_frames) = Umem::new(layout, count, false).map_err(os_error)?;
+    let tx_frames = rx_frames.split_off(shape.ring_frames as usize);
+
+    let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
+    flags |=
+        if shape.mode == XdpMode::ZeroCopy { BindFlags::XDP_ZEROCOPY } else { BindFlags::XDP_COPY };
+    flags.set(BindFlags::XDP_USE_SG, shape.multi_buffer);
+    let config = SocketConfig::builder()
+        .rx_queue_size(rx_size)
+        .tx_queue_size(tx_size)
+        .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+        .bind_flags(flags)
+        .build();
+    let interface = interface.parse().map_err(os_error)?;
+    // SAFETY: the hazard is libxdp detaching its own program twice, and it loads none here.
+    let (tx, rx, rings) =
+        unsafe { Socket::new(config, &umem, &interface, queue) }.map_err(os_error)?;
+    let (fill, completions) =
+        rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
+    // SAFETY: all rings and frames are this UMEM's, and each frame goes to one owner.
+    Ok(unsafe {
+        (
+            Receiver::new(umem.clone(), rx, fill, &rx_frames),
+            Transmitter::new(umem, tx, completions, tx_frames),
+        )
+    })
+}

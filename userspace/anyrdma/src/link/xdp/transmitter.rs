@@ -1,0 +1,131 @@
+//! The transmit and completion rings of one AF_XDP socket.
+
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::wire::{ChunksMut, MAX_CHUNKS};
+use arrayvec::ArrayVec;
+use xsk_rs::{CompQueue, FrameDesc, TxQueue, Umem};
+
+use super::socket::FRAME_CAPACITY;
+
+/// The transmit buffers, and the size of both rings.
+pub(super) const FRAMES: u32 = 256;
+/// `XDP_PKT_CONTD`: the frame goes on in the next buffer.
+const CONTINUES: u32 = 1;
+/// An interface that takes nothing for this long is down or gone.
+const STALL_TIMEOUT: Duration = Duration::from_millis(200);
+
+pub(super) struct Transmitter {
+    umem: Umem,
+    tx: TxQueue,
+    completions: CompQueue,
+    /// A stack, so that the few buffers in use stay in the cache.
+    free: Vec<FrameDesc>,
+    staged: Vec<FrameDesc>,
+    reaped: Box<[FrameDesc; FRAMES as usize]>,
+    /// Buffers in the ring that the kernel has yet to take.
+    unsent: u32,
+    stuck_since: Option<Instant>,
+    /// Packets that find no buffer are dropped, so that their senders time out instead of hanging.
+    is_stalled: bool,
+    discarded: u64,
+}
+
+impl Transmitter {
+    /// # Safety
+    /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
+    pub(super) unsafe fn new(
+        umem: Umem,
+        tx: TxQueue,
+        completions: CompQueue,
+        frames: Vec<FrameDesc>,
+    ) -> Self {
+        Self {
+            umem,
+            tx,
+            completions,
+            staged: Vec::with_capacity(frames.len()),
+            free: frames,
+            reaped: Box::new([FrameDesc::default(); FRAMES as usize]),
+            unsent: 0,
+            stuck_since: None,
+            is_stalled: false,
+            discarded: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.free.len() >= MAX_CHUNKS || self.is_stalled
+    }
+
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        self.unsent > 0 && !self.is_stalled
+    }
+
+    pub(super) fn discarded(&self) -> u64 {
+        self.discarded
+    }
+
+    /// Has `build` write a frame of `len` bytes, which leaves on the next flush if that succeeds.
+    #[inline]
+    pub(super) fn stage<E>(
+        &mut self,
+        len: usize,
+        build: impl FnOnce(&mut ChunksMut<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Some(first) = self.free.len().checked_sub(len.div_ceil(FRAME_CAPACITY)) else {
+            self.discarded += 1;
+            return Ok(());
+        };
+        let mut left = len;
+        let mut views = ArrayVec::<_, MAX_CHUNKS>::new();
+        for buffer in &mut self.free[first..] {
+            let taken = left.min(FRAME_CAPACITY);
+            left -= taken;
+            buffer.set_options(if left > 0 { CONTINUES } else { 0 });
+            // SAFETY: a free buffer is this UMEM's, and is on neither ring.
+            let mut view = unsafe { self.umem.data_mut(buffer) };
+            view.cursor().set_pos(taken);
+            views.push(view);
+        }
+        let mut parts = views.iter_mut().map(|view| view.contents_mut());
+        build(&mut ChunksMut::new(std::array::from_fn(|_| parts.next().unwrap_or_default())))?;
+        drop(views);
+        self.staged.extend(self.free.drain(first..));
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self, now: Instant) {
+        if self.free.len() == FRAMES as usize {
+            return;
+        }
+        // SAFETY: staged buffers are not touched again until they complete. The ring has a place
+        // for every transmit buffer, so all of them fit.
+        let waiting = self.unsent + unsafe { self.tx.produce(&self.staged) } as u32;
+        self.staged.clear();
+        self.unsent = waiting;
+        // In copy mode one call sends at most 32 buffers, and reports nothing of the rest.
+        while self.unsent > 0 {
+            if self.tx.needs_wakeup() {
+                // A failure shows as a lack of progress, which is handled below.
+                let _ = self.tx.wakeup();
+            }
+            let before = std::mem::replace(&mut self.unsent, FRAMES - self.tx.nb_free_exact());
+            if self.unsent == before {
+                break;
+            }
+        }
+        // SAFETY: the descriptors are only written, with buffers that the kernel is done with.
+        let reaped = unsafe { self.completions.consume(&mut self.reaped[..]) };
+        self.free.extend_from_slice(&self.reaped[..reaped]);
+
+        let is_stuck =
+            reaped == 0 && self.unsent == waiting && (waiting > 0 || self.free.len() < MAX_CHUNKS);
+        self.stuck_since = is_stuck.then(|| self.stuck_since.unwrap_or(now));
+        self.is_stalled = self.stuck_since.is_some_and(|since| now - since > STALL_TIMEOUT);
+    }
+}

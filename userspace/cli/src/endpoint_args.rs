@@ -1,0 +1,62 @@
+//! The flags of every command that opens an endpoint.
+
+use std::path::PathBuf;
+
+use anyrdma::Config;
+
+/// Each flag overrides its `ANYRDMA_*` variable, which overrides the settings file.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Endpoint (also ANYRDMA_IFACE, ANYRDMA_LINK and so on)")]
+pub(crate) struct EndpointArgs {
+    /// The network interface [default: the one toward the peer, or the obvious one]
+    #[arg(long, global = true, value_name = "NAME")]
+    iface: Option<String>,
+    /// The link: auto or xdp [default: auto]
+    #[arg(long, global = true, value_name = "NAME")]
+    link: Option<String>,
+    /// Insist on an XDP mode: zero-copy, native or generic [default: the fastest that works]
+    #[arg(long, global = true, value_name = "MODE")]
+    xdp_mode: Option<String>,
+    /// Congestion control: swift or none, with parameters as in swift:delay=100us [default: swift]
+    #[arg(long, global = true, value_name = "NAME")]
+    cc: Option<String>,
+    /// The path policy [default: single]
+    #[arg(long, global = true, value_name = "NAME")]
+    paths: Option<String>,
+    /// The path MTU: 256, 512, 1024, 2048 or 4096 [default: the largest that fits]
+    #[arg(long, global = true, value_name = "BYTES")]
+    mtu: Option<String>,
+    /// Receive buffers per queue, a power of two [default: 1024]
+    #[arg(long, global = true, value_name = "COUNT")]
+    ring_frames: Option<String>,
+    /// Have the background thread spin instead of sleeping; it needs a core of its own
+    #[arg(long, global = true)]
+    spin: bool,
+    /// Record every packet in a pcap file
+    #[arg(long, global = true, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// Read settings from a TOML file
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl EndpointArgs {
+    pub(crate) fn resolve(&self) -> anyrdma::Result<Config> {
+        let mut config = Config::load(self.config.as_deref())?;
+        let flags = [
+            ("iface", &self.iface),
+            ("link", &self.link),
+            ("xdp_mode", &self.xdp_mode),
+            ("cc", &self.cc),
+            ("paths", &self.paths),
+            ("mtu", &self.mtu),
+            ("ring_frames", &self.ring_frames),
+        ];
+        for (key, value) in flags {
+            value.iter().try_for_each(|value| config.set(key, value))?;
+        }
+        config.spin |= self.spin;
+        config.capture = self.capture.clone().or(config.capture);
+        config.check().map(|()| config)
+    }
+}

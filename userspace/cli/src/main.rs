@@ -1,0 +1,69 @@
+//! The `anyrdma` command. It exits with 0 on success, 1 on failure, and 2 on bad usage or settings.
+
+mod decode;
+mod demo;
+mod endpoint_args;
+mod output;
+mod perf;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{ArgAction, Parser, Subcommand};
+use tracing::Level;
+
+/// RDMA on an ordinary network interface
+#[derive(Parser)]
+#[command(name = "anyrdma", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON on stdout, and nothing else there
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+    /// Log more on stderr: -v for set-up, -vv for details and the XDP program's log
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Output")]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run verified transfers between two new network namespaces
+    Demo(demo::Args),
+    /// Measure throughput or latency between two hosts
+    Perf(perf::Args),
+    /// Print the RoCEv2 packets of a pcap or pcapng file, and check their ICRCs
+    Decode(decode::Args),
+}
+
+/// The command line asks for something that cannot be done.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = [Level::WARN, Level::INFO, Level::DEBUG]
+        .get(usize::from(cli.verbose))
+        .unwrap_or(&Level::TRACE);
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(*level)
+        .with_target(false)
+        .without_time()
+        .init();
+    let outcome = match cli.command {
+        Command::Demo(args) => demo::run(&args, cli.json),
+        Command::Perf(args) => perf::run(&args, cli.json),
+        Command::Decode(args) => decode::run(&args, cli.json),
+    };
+    match outcome {
+        Err(error) if !error.is::<output::ReaderGone>() => {
+            let _ = writeln!(io::stderr(), "anyrdma: {error:#}");
+            let is_usage = error.is::<Usage>()
+                || error.downcast_ref().is_some_and(anyrdma::Error::is_configuration);
+            ExitCode::from(if is_usage { 2 } else { 1 })
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,224 @@
+//! The end that posts the work and keeps the time.
+
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use anyrdma::{
+    Access, Completion, CompletionQueue, Endpoint, QueuePair, Region, RemoteRegion, Request,
+};
+use hdrhistogram::Histogram;
+
+use super::control::{Control, Message};
+use super::plan::RECEIVES;
+use super::report::{Transport, counted};
+use super::{Operation, Plan, Report, pattern};
+
+/// Runs `plan` against the server at the other end of `stream`.
+pub(crate) fn measure(
+    endpoint: &Endpoint,
+    stream: TcpStream,
+    plan: &Plan,
+    duration: Duration,
+) -> Result<Report> {
+    let control = Control::new(stream, "server")?;
+    control.report(
+        Client::connect(endpoint, &control, *plan)
+            .and_then(|client| client.run(endpoint, duration)),
+    )
+}
+
+struct Client<'a> {
+    plan: Plan,
+    control: &'a Control,
+    completions: CompletionQueue,
+    qp: QueuePair,
+    /// What we send or write.
+    source: Region,
+    /// What we read, fetch, or get back.
+    sink: Region,
+    remote: RemoteRegion,
+    /// Messages finished.
+    messages: u64,
+    /// Time with messages in flight, which leaves out the pauses for verification.
+    busy: Duration,
+    round_trips: Histogram<u64>,
+}
+
+impl<'a> Client<'a> {
+    fn connect(endpoint: &Endpoint, control: &'a Control, plan: Plan) -> Result<Self> {
+        let (domain, completions) = (endpoint.domain(), endpoint.completion_queue(2 * RECEIVES)?);
+        let mut qp = domain.queue_pair(&completions, plan.queue_pair())?;
+        qp.bind(control.local_ip()?)?;
+        control.send(&Message::Hello { plan, address: qp.address().to_string() })?;
+        let Message::Ready { address, region } = control.receive(plan.patience())? else {
+            return Err(control.confused());
+        };
+        qp.connect(&address.parse()?)?;
+        let len = plan.bytes(plan.slots());
+        let (source, sink) =
+            (domain.region(len, Access::empty())?, domain.region(len, Access::LOCAL_WRITE)?);
+        // Up to a minute, in nanoseconds, to three digits.
+        let round_trips = Histogram::new_with_max(60_000_000_000, 3)?;
+        Ok(Self {
+            plan,
+            control,
+            completions,
+            qp,
+            source,
+            sink,
+            remote: region.parse()?,
+            messages: 0,
+            busy: Duration::ZERO,
+            round_trips,
+        })
+    }
+
+    fn run(mut self, endpoint: &Endpoint, duration: Duration) -> Result<Report> {
+        let (plan, before) = (self.plan, endpoint.counters());
+        if plan.verify {
+            let end = Instant::now() + duration;
+            for round in 0.. {
+                self.verified_round(round, end)?;
+                if Instant::now() >= end {
+                    break;
+                }
+            }
+        } else {
+            // Pages that were never written all map to one page of zeros, which would flatter us.
+            self.prepare(0)?;
+            self.pump(u64::MAX, Instant::now() + duration)?;
+        }
+        let server_retransmits = self.ask(&Message::Finish { messages: self.messages })?;
+        let counters = counted(&before, &endpoint.counters());
+        let (messages, seconds) = (self.messages, self.busy.as_secs_f64());
+        let bytes = messages * u64::from(plan.size);
+        let micros = |quantile| self.round_trips.value_at_quantile(quantile) as f64 / 1e3;
+        Ok(Report {
+            plan,
+            transport: Transport::of(&self.qp)?,
+            messages,
+            seconds,
+            gbit_per_s: bytes as f64 * 8.0 / 1e9 / seconds,
+            msg_per_s: messages as f64 / seconds,
+            rtt_us_p50: micros(0.5),
+            rtt_us_p99: micros(0.99),
+            retransmits: counters["retransmits"].saturating_add(server_retransmits),
+            verified_bytes: if plan.verify { bytes } else { 0 },
+            counters,
+        })
+    }
+
+    /// Returns the server's retransmissions so far.
+    fn ask(&self, request: &Message) -> Result<u64> {
+        self.control.send(request)?;
+        match self.control.receive(self.plan.patience())? {
+            Message::Done { retransmits } => Ok(retransmits),
+            _ => Err(self.control.confused()),
+        }
+    }
+
+    fn prepare(&self, round: u64) -> Result<()> {
+        match self.plan.operation {
+            Operation::Write | Operation::Send => {
+                pattern::fill(&self.source, self.source.len(), round)
+            }
+            Operation::Read => drop(self.ask(&Message::Fill { round })?),
+            Operation::Atomic => {}
+        }
+        Ok(())
+    }
+
+    /// Sends a message per slot, and has the end that got the bytes check them.
+    fn verified_round(&mut self, round: u64, end: Instant) -> Result<()> {
+        let first = self.messages;
+        self.prepare(round)?;
+        self.pump(first + u64::from(self.plan.slots()), end)?;
+        let messages = (self.messages - first) as u32;
+        match self.plan.operation {
+            Operation::Atomic => {
+                let results = self.sink.to_vec();
+                let olds = results.as_chunks().0.iter().map(|old| u64::from_ne_bytes(*old));
+                ensure!(
+                    olds.take(messages as usize).eq(first..self.messages),
+                    "verification failed: round {round} skipped or repeated an addition"
+                );
+                Ok(())
+            }
+            operation if operation == Operation::Read || self.plan.is_ping_pong() => {
+                pattern::check(&self.sink, self.plan.bytes(messages), round)
+            }
+            _ => self.ask(&Message::Check { round, messages }).map(drop),
+        }
+    }
+
+    /// Keeps the queue full until message `limit` or time `end`, and lets it drain. At least one
+    /// message is sent.
+    fn pump(&mut self, limit: u64, end: Instant) -> Result<()> {
+        let (depth, first) = (u64::from(self.plan.depth()), self.messages);
+        let mut posted_at = std::collections::VecDeque::with_capacity(depth as usize);
+        let mut batch = [Completion::default(); 64];
+        let start = Instant::now();
+        let (mut now, mut last_progress) = (start, start);
+        loop {
+            let mut next = self.messages + posted_at.len() as u64;
+            while next < limit.min(self.messages + depth) && (now < end || next == first) {
+                posted_at.push_back(now);
+                self.post(next)?;
+                next += 1;
+            }
+            if posted_at.is_empty() {
+                self.busy += now - start;
+                return Ok(());
+            }
+            let finished = self.completions.poll(&mut batch)?;
+            now = Instant::now();
+            for completion in finished {
+                self.completions.check(completion)?;
+                let Some(posted_at) = posted_at.pop_front() else {
+                    return Err(self.control.confused());
+                };
+                self.round_trips.saturating_record((now - posted_at).as_nanos() as u64);
+                (self.messages, last_progress) = (self.messages + 1, now);
+            }
+            if finished.is_empty() {
+                self.check_server(now - last_progress)?;
+            }
+        }
+    }
+
+    #[inline]
+    fn post(&self, nth: u64) -> anyrdma::Result<()> {
+        let slot = self.plan.slot(nth);
+        let (source, sink, remote) = (
+            self.source.slice(slot.clone()),
+            self.sink.slice(slot.clone()),
+            self.remote.at(slot.start as u64),
+        );
+        match self.plan.operation {
+            Operation::Write => self.qp.post(Request::write(source, remote)),
+            Operation::Read => self.qp.post(Request::read(sink, remote)),
+            Operation::Atomic => self.qp.post(Request::fetch_add(sink, self.remote, 1)),
+            // The round trip ends when the echo arrives, so only that completes.
+            Operation::Send if self.plan.latency => self
+                .qp
+                .receive(0, sink)
+                .and_then(|()| self.qp.post(Request::send(source).unsignalled())),
+            Operation::Send => self.qp.post(Request::send(source)),
+        }
+    }
+
+    /// The transport notices a peer that stops acknowledging. This notices one that stops serving.
+    fn check_server(&self, stalled: Duration) -> Result<()> {
+        // Even a slow link moves a megabyte a second.
+        let patience =
+            self.plan.patience() + Duration::from_micros(self.plan.bytes(self.plan.depth()) as u64);
+        match self.control.try_receive()? {
+            Some(_) => Err(self.control.confused()),
+            None if stalled > patience => {
+                bail!(self.control.silent(Duration::from_secs(patience.as_secs())))
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The TCP connection beside the RDMA one: a line of JSON per message.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
+use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+
+const MAX_LINE: u64 = 4096;
+/// How long a client keeps trying, since it is often started together with its server.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Message {
+    /// From the client, with its queue pair's address.
+    Hello { plan: Plan, address: String },
+    /// From the server, once it is connected and has posted its receives.
+    Ready { address: String, region: String },
+    /// From the client: fill your buffers with the content of this round.
+    Fill { round: u64 },
+    /// From the client: your first buffers should now hold the content of this round.
+    Check { round: u64, messages: u32 },
+    /// From the client: that was all.
+    Finish { messages: u64 },
+    /// From the server, for each of the three above.
+    Done { retransmits: u64 },
+    /// From either end, as its last word.
+    Failed { reason: String },
+}
+
+/// A thread reads the socket, so that a spinning loop can look for messages at no cost.
+pub(super) struct Control {
+    stream: TcpStream,
+    inbox: mpsc::Receiver<Result<Message, serde_json::Error>>,
+    /// "client" or "server".
+    peer: &'static str,
+}
+
+impl Control {
+    pub(super) fn new(stream: TcpStream, peer: &'static str) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_write_timeout(Some(DIAL_TIMEOUT))?;
+        let (mut reader, (post, inbox)) =
+            (BufReader::new(stream.try_clone()?), mpsc::sync_channel(1));
+        thread::Builder::new().spawn(move || {
+            let mut line = Vec::new();
+            while reader
+                .by_ref()
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut line)
+                .is_ok_and(|len| len > 0)
+                && post.send(serde_json::from_slice(&line)).is_ok()
+            {
+                line.clear();
+            }
+        })?;
+        Ok(Self { stream, inbox, peer })
+    }
+
+    pub(super) fn local_ip(&self) -> Result<IpAddr> {
+        Ok(self.stream.local_addr()?.ip().to_canonical())
+    }
+
+    pub(super) fn send(&self, message: &Message) -> Result<()> {
+        let line = serde_json::to_string(message)? + "\n";
+        (&self.stream).write_all(line.as_bytes()).map_err(|_| self.gone())
+    }
+
+    /// Tells the other end why we give up, if it still listens.
+    pub(super) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome
+            .inspect_err(|error| drop(self.send(&Message::Failed { reason: format!("{error:#}") })))
+    }
+
+    #[inline]
+    pub(super) fn try_receive(&self) -> Result<Option<Message>> {
+        match self.inbox.try_recv() {
+            Ok(message) => self.accept(message).map(Some),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => Err(self.gone()),
+        }
+    }
+
+    pub(super) fn receive(&self, patience: Duration) -> Result<Message> {
+        match self.inbox.recv_timeout(patience) {
+            Ok(message) => self.accept(message),
+            Err(RecvTimeoutError::Timeout) => Err(self.silent(patience)),
+            Err(RecvTimeoutError::Disconnected) => Err(self.gone()),
+        }
+    }
+
+    fn accept(&self, message: Result<Message, serde_json::Error>) -> Result<Message> {
+        match message {
+            Ok(Message::Failed { reason }) => {
+                bail!("the {} failed: {}", self.peer, reason.replace(char::is_control, " "))
+            }
+            Ok(message) => Ok(message),
+            Err(_) => Err(self.confused()),
+        }
+    }
+
+    pub(super) fn confused(&self) -> anyhow::Error {
+        anyhow!(
+            "the {} does not speak this version of `anyrdma perf`; check the port, and run the same version at both ends",
+            self.peer
+        )
+    }
+
+    pub(super) fn silent(&self, patience: Duration) -> anyhow::Error {
+        anyhow!(
+            "the {} has not answered for {patience:?}; check that the peer is still running, and that the link is up",
+            self.peer
+        )
+    }
+
+    fn gone(&self) -> anyhow::Error {
+        anyhow!(
+            "the {} went away in mid-run; check why the peer stopped, and start it again",
+            self.peer
+        )
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        // This also ends the reading thread.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+pub(crate) fn dial(server: SocketAddr) -> Result<TcpStream> {
+    let (ip, port, start) = (server.ip(), server.port(), Instant::now());
+    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        bail!(crate::Usage(format!("{ip} is link-local; use another of the peer's addresses")));
+    }
+    loop {
+        let error = match TcpStream::connect_timeout(&server, DIAL_TIMEOUT) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => error,
+        };
+        let problem = match error.kind() {
+            ErrorKind::ConnectionRefused if start.elapsed() < DIAL_TIMEOUT => {
+                thread::sleep(Duration::from_millis(10));
+                continue;
+            }
+            ErrorKind::ConnectionRefused => {
+                format!("nothing listens on its TCP port {port}; start `anyrdma perf serve` there")
+            }
+            ErrorKind::NetworkUnreachable => format!(
+                "there is no route to it; check the address, or run: ip route add {ip} via GATEWAY"
+            ),
+            ErrorKind::HostUnreachable | ErrorKind::TimedOut => {
+                format!(
+                    "the peer does not answer; check the address, that the host is up, and that TCP port {port} is open"
+                )
+            }
+            _ => error.to_string(),
+        };
+        bail!("cannot reach {ip}: {problem}");
+    }
+}

@@ -1,0 +1,189 @@
+//! The end that offers memory, takes SENDs, and checks what it was given.
+
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use anyrdma::{
+    Access, Completion, CompletionQueue, Counters, Endpoint, QueuePair, Region, Request,
+};
+
+use super::control::{Control, Message};
+use super::plan::RECEIVES;
+use super::report::{Summary, Transport, counted};
+use super::{Operation, Plan, pattern};
+
+/// A client says hello as soon as it has connected.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A client that has said what it wants.
+pub(crate) struct Session {
+    control: Control,
+    plan: Plan,
+    address: String,
+}
+
+impl Session {
+    pub(crate) fn greet(stream: TcpStream) -> Result<Self> {
+        let control = Control::new(stream, "client")?;
+        let hello = control.receive(HELLO_TIMEOUT).and_then(|message| match message {
+            Message::Hello { plan, address } => Ok((plan.check().map(|()| plan)?, address)),
+            _ => Err(control.confused()),
+        });
+        let (plan, address) = control.report(hello)?;
+        Ok(Self { control, plan, address })
+    }
+
+    pub(crate) fn serve(self, endpoint: &Endpoint) -> Result<Summary> {
+        self.control.report(Server::connect(endpoint, &self).and_then(Server::run))
+    }
+}
+
+struct Server<'a> {
+    endpoint: &'a Endpoint,
+    control: &'a Control,
+    plan: Plan,
+    before: Counters,
+    completions: CompletionQueue,
+    qp: QueuePair,
+    memory: Region,
+    received: u64,
+    verified_bytes: u64,
+}
+
+impl<'a> Server<'a> {
+    fn connect(endpoint: &'a Endpoint, session: &'a Session) -> Result<Self> {
+        let Session { control, plan, address } = session;
+        let (domain, completions) = (endpoint.domain(), endpoint.completion_queue(2 * RECEIVES)?);
+        let access = match plan.operation {
+            Operation::Write => Access::REMOTE_WRITE,
+            Operation::Read => Access::REMOTE_READ,
+            Operation::Atomic => Access::REMOTE_ATOMIC,
+            Operation::Send => Access::LOCAL_WRITE,
+        };
+        let memory = domain.region(plan.bytes(plan.slots()), access)?;
+        let mut qp = domain.queue_pair(&completions, plan.queue_pair())?;
+        qp.bind(control.local_ip()?)?;
+        qp.connect(&address.parse()?)?;
+        if plan.operation == Operation::Send {
+            (0..RECEIVES.into())
+                .try_for_each(|nth| qp.receive(nth, memory.slice(plan.slot(nth))))?;
+        }
+        let before = endpoint.counters();
+        control.send(&Message::Ready {
+            address: qp.address().to_string(),
+            region: memory.remote().to_string(),
+        })?;
+        Ok(Self {
+            endpoint,
+            control,
+            plan: *plan,
+            before,
+            completions,
+            qp,
+            memory,
+            received: 0,
+            verified_bytes: 0,
+        })
+    }
+
+    fn run(mut self) -> Result<Summary> {
+        let (mut heard_at, mut packets_then) = (Instant::now(), 0);
+        let mut idle_polls = 0u16;
+        loop {
+            if self.take_messages()? {
+                continue;
+            }
+            if let Some(request) = self.control.try_receive()? {
+                if let Some(summary) = self.answer(request)? {
+                    return Ok(summary);
+                }
+                heard_at = Instant::now();
+            }
+            // Rarely, because reading the counters takes system calls.
+            idle_polls = idle_polls.wrapping_add(1);
+            if idle_polls == 0 {
+                self.qp.check()?;
+                let packets = self.endpoint.counters().transport.rx_packets;
+                if std::mem::replace(&mut packets_then, packets) != packets {
+                    heard_at = Instant::now();
+                }
+                ensure!(
+                    heard_at.elapsed() < self.plan.patience(),
+                    self.control.silent(self.plan.patience())
+                );
+            }
+        }
+    }
+
+    /// Drives the endpoint, and returns whether any SEND came.
+    #[inline]
+    fn take_messages(&mut self) -> Result<bool> {
+        let mut batch = [Completion::default(); 8];
+        let finished = self.completions.poll(&mut batch)?;
+        for completion in finished {
+            self.completions.check(completion)?;
+            let is_next = (completion.id, completion.len) == (self.received, self.plan.size);
+            ensure!(
+                is_next,
+                "verification failed: message {} is out of order, or has the wrong length",
+                self.received
+            );
+            if self.plan.latency {
+                self.qp.post(
+                    Request::send(self.memory.slice(self.plan.slot(self.received))).unsignalled(),
+                )?;
+            }
+            let later = self.received + u64::from(RECEIVES);
+            self.qp.receive(later, self.memory.slice(self.plan.slot(later)))?;
+            self.received += 1;
+        }
+        Ok(!finished.is_empty())
+    }
+
+    /// Does what the client asks, and returns the summary if that was to finish.
+    fn answer(&mut self, request: Message) -> Result<Option<Summary>> {
+        let mut finished = None;
+        match request {
+            Message::Fill { round } => pattern::fill(&self.memory, self.memory.len(), round),
+            Message::Check { round, messages } if messages <= self.plan.slots() => {
+                pattern::check(&self.memory, self.plan.bytes(messages), round)?;
+                self.verified_bytes += self.plan.bytes(messages) as u64;
+            }
+            Message::Finish { messages } => finished = Some(self.check_total(messages)?),
+            _ => return Err(self.control.confused()),
+        }
+        let counters = counted(&self.before, &self.endpoint.counters());
+        let retransmits = counters["retransmits"];
+        self.control.send(&Message::Done { retransmits })?;
+        let Some(messages) = finished else { return Ok(None) };
+        let transport = Transport::of(&self.qp)?;
+        Ok(Some(Summary {
+            plan: self.plan,
+            transport,
+            messages,
+            retransmits,
+            verified_bytes: self.verified_bytes,
+            counters,
+        }))
+    }
+
+    /// SENDs and additions leave a count here, which must match the client's.
+    fn check_total(&mut self, messages: u64) -> Result<u64> {
+        while self.take_messages()? {}
+        let counted = match self.plan.operation {
+            Operation::Send => self.received,
+            Operation::Atomic => {
+                let mut sum = [0; 8];
+                self.memory.read(0, &mut sum);
+                u64::from_ne_bytes(sum)
+            }
+            Operation::Write | Operation::Read => messages,
+        };
+        ensure!(
+            counted == messages,
+            "verification failed: {messages} messages completed, but {counted} took effect"
+        );
+        Ok(messages)
+    }
+}
