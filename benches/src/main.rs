@@ -1,0 +1,70 @@
+//! Measures anyrdma against its speed targets. Run it with `make bench`, on a quiet machine.
+
+mod fairness;
+mod idle;
+mod ratios;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+struct Args {
+    /// Run only the benchmarks whose names contain this
+    #[arg(default_value = "")]
+    filter: String,
+    /// Runs of each benchmark and its baseline, in alternation
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// The command under test
+    #[arg(long, default_value = "target/release/anyrdma")]
+    anyrdma: PathBuf,
+    /// The script that measures the bare link
+    #[arg(long, default_value = "benches/baselines/baseline")]
+    baseline: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Target {
+    /// Prints a line of the table, and returns whether `figure` meets the target.
+    fn judge(self, name: &str, figure: f64, detail: &str) -> bool {
+        let (is_met, bound) = match self {
+            Self::AtLeast(bound) => (figure >= bound, format!(">= {bound}")),
+            Self::AtMost(bound) => (figure <= bound, format!("<= {bound}")),
+        };
+        println!(
+            "{name:<28}{figure:>9.2}  {bound:<8}{:<8}{detail}",
+            if is_met { "met" } else { "MISSED" }
+        );
+        is_met
+    }
+}
+
+/// The value below which `share` of the samples lie.
+fn quantile(samples: &mut [f64], share: f64) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples
+        .get((samples.len().saturating_sub(1) as f64 * share).round() as usize)
+        .copied()
+        .unwrap_or(f64::NAN)
+}
+
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    println!("{:<28}{:>9}  target", "benchmark", "result");
+    let mut all_met = ratios::run(&args)?;
+    if "fairness".contains(&args.filter) {
+        all_met &= fairness::run()?;
+    }
+    if "idle".contains(&args.filter) {
+        all_met &= idle::run(&args)?;
+    }
+    Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

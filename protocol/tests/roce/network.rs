@@ -1,0 +1,267 @@
+//! Two hosts, a clock that jumps to the next event, and a wire with seeded faults.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::{Incoming, Outlet, RouteId, Transmit};
+use anyrdma_protocol::wire::ip::{Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking};
+use anyrdma_protocol::wire::roce::{
+    Header, Operation, Outgoing, Packet, Psn, Service, Syndrome, has_valid_icrc,
+};
+
+use crate::host::{Host, Options, Ram};
+
+pub(crate) const LATENCY: Duration = Duration::from_micros(10);
+/// A link takes this many packets per tick.
+const BURST: usize = 8;
+const TICK: Duration = Duration::from_micros(4);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Side {
+    A,
+    B,
+}
+
+/// The chance of each fault, per packet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) loss: f64,
+    pub(crate) duplication: f64,
+    pub(crate) reordering: f64,
+    pub(crate) corruption: f64,
+    pub(crate) marking: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sent {
+    pub(crate) at: Instant,
+    pub(crate) from: Side,
+    pub(crate) header: Header,
+}
+
+pub(crate) struct Network {
+    pub(crate) now: Instant,
+    pub(crate) a: Host,
+    pub(crate) b: Host,
+    pub(crate) faults: Faults,
+    pub(crate) random: fastrand::Rng,
+    /// Every packet that either side has sent.
+    pub(crate) log: Vec<Sent>,
+    /// Drops the packets for which it returns true.
+    drops: Box<dyn FnMut(&Sent) -> bool>,
+    in_flight: BTreeMap<(Instant, u64), (Side, Vec<u8>)>,
+    launched: u64,
+}
+
+/// Turns a device's packets into frames, as a link does.
+struct Link<'a> {
+    envelope: Envelope,
+    ram: &'a Ram,
+    frames: Vec<(Header, Vec<u8>)>,
+}
+
+impl Outlet for Link<'_> {
+    fn has_room(&mut self, _: RouteId) -> bool {
+        self.frames.len() < BURST
+    }
+
+    fn send(&mut self, mut packet: Transmit<'_>) -> Result<(), Fault> {
+        let outgoing = Outgoing::new(&self.envelope, &packet.header, packet.payload.len());
+        let mut frame = vec![0; outgoing.frame_len()];
+        let marking = Marking { source_port: 0xC000, traffic_class: packet.traffic_class };
+        outgoing.emit(&mut frame.as_mut_slice().into(), marking, |part| {
+            packet.payload.read(self.ram, part)
+        })?;
+        self.frames.push((packet.header, frame));
+        Ok(())
+    }
+}
+
+impl Network {
+    pub(crate) fn new(ipv6: bool) -> Self {
+        let [a, b] = if ipv6 { ["2001:db8::1", "2001:db8::2"] } else { ["192.0.2.1", "192.0.2.2"] };
+        Self {
+            now: Instant::ZERO,
+            a: Host::new(1, a.parse().unwrap()),
+            b: Host::new(2, b.parse().unwrap()),
+            faults: Faults::default(),
+            random: fastrand::Rng::with_seed(0),
+            log: Vec::new(),
+            drops: Box::new(|_| false),
+            in_flight: BTreeMap::new(),
+            launched: 0,
+        }
+    }
+
+    /// An IPv4 network with one connection.
+    pub(crate) fn with(options: &Options) -> Self {
+        let mut network = Self::new(false);
+        network.connect(options, options);
+        network
+    }
+
+    pub(crate) fn connect(&mut self, at_a: &Options, at_b: &Options) {
+        let (a, b) = (self.a.create_qp(at_a), self.b.create_qp(at_b));
+        self.a.start(at_a, self.b.ip, b).unwrap();
+        self.b.start(at_b, self.a.ip, a).unwrap();
+    }
+
+    pub(crate) fn host(&mut self, side: Side) -> &mut Host {
+        if side == Side::A { &mut self.a } else { &mut self.b }
+    }
+
+    pub(crate) fn drop_when(&mut self, drops: impl FnMut(&Sent) -> bool + 'static) {
+        self.drops = Box::new(drops);
+    }
+
+    /// Drops the `nth` packet, from 0, that `side` sends from now on.
+    pub(crate) fn drop_nth(&mut self, side: Side, nth: usize) {
+        let mut count = 0..;
+        self.drop_when(move |sent| sent.from == side && count.next() == Some(nth));
+    }
+
+    pub(crate) fn sent_by(&self, side: Side) -> Vec<Header> {
+        self.log.iter().filter(|sent| sent.from == side).map(|sent| sent.header).collect()
+    }
+
+    /// The ACKs and NAKs of B, with their PSNs counted from A's first.
+    pub(crate) fn answers(&self) -> Vec<(u32, Syndrome)> {
+        let answer = |header: Header| match header.operation {
+            Operation::Acknowledge(aeth) => Some((offset(header.bth.psn), aeth.syndrome)),
+            _ => None,
+        };
+        self.sent_by(Side::B).into_iter().filter_map(answer).collect()
+    }
+
+    fn envelope(&self, from: Side) -> Envelope {
+        let (source, destination) =
+            if from == Side::A { (&self.a, &self.b) } else { (&self.b, &self.a) };
+        Envelope::new(([2; 6], source.ip), ([4; 6], destination.ip)).unwrap()
+    }
+
+    /// A well-sealed packet in the name of `from`, for the other side's latest queue pair.
+    pub(crate) fn forge(
+        &mut self,
+        from: Side,
+        service: Service,
+        psn: Psn,
+        operation: Operation,
+        payload_len: usize,
+    ) {
+        let dest_qp = if from == Side::A { self.b.qpn } else { self.a.qpn };
+        self.forge_header(from, Header::new(service, dest_qp, psn, operation), payload_len);
+    }
+
+    pub(crate) fn forge_header(&mut self, from: Side, header: Header, payload_len: usize) {
+        let envelope = self.envelope(from);
+        let outgoing = Outgoing::new(&envelope, &header, payload_len);
+        let mut frame = vec![0xAA; outgoing.frame_len()];
+        let marking = Marking { source_port: 0, traffic_class: 0 };
+        outgoing.emit(&mut frame.as_mut_slice().into(), marking, |_| Ok::<_, Fault>(())).unwrap();
+        self.launch(from, frame, LATENCY);
+    }
+
+    fn launch(&mut self, from: Side, frame: Vec<u8>, delay: Duration) {
+        self.launched += 1;
+        self.in_flight.insert((self.now + delay, self.launched), (from, frame));
+    }
+
+    fn transmit(&mut self, from: Side) {
+        let (now, envelope) = (self.now, self.envelope(from));
+        let host = self.host(from);
+        let mut link = Link { envelope, ram: &host.ram, frames: Vec::new() };
+        host.device.poll_replies(now, &mut link);
+        host.device.poll_transmit(now, usize::MAX, &mut link);
+        for (header, frame) in link.frames {
+            let sent = Sent { at: now, from, header };
+            self.log.push(sent);
+            if !(self.drops)(&sent) {
+                self.carry(from, frame);
+            }
+        }
+    }
+
+    fn carry(&mut self, from: Side, mut frame: Vec<u8>) {
+        let Faults { loss, duplication, reordering, corruption, marking } = self.faults;
+        if self.random.f64() < marking && frame[15] & ECN_MARKED == ECN_CAPABLE {
+            frame[15] |= ECN_MARKED;
+        }
+        for _ in 0..1 + usize::from(self.random.f64() < duplication) {
+            let mut frame = frame.clone();
+            if self.random.f64() < corruption {
+                let offset = self.random.usize(..frame.len());
+                frame[offset] ^= self.random.u8(1..);
+            }
+            let lateness = if self.random.f64() < reordering { self.random.u64(..100) } else { 0 };
+            if self.random.f64() >= loss {
+                self.launch(from, frame, LATENCY + Duration::from_micros(lateness));
+            }
+        }
+    }
+
+    fn deliver(&mut self, from: Side, frame: &[u8]) {
+        let now = self.now;
+        let host = if from == Side::A { &mut self.b } else { &mut self.a };
+        if let Ok(datagram) = Datagram::parse_ethernet(frame.into())
+            && let Ok(packet) = Packet::parse(&datagram)
+            && has_valid_icrc(&datagram)
+        {
+            host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram);
+        }
+    }
+
+    /// Moves to the next moment at which something happens. Returns false if there is none.
+    pub(crate) fn step(&mut self) -> bool {
+        self.transmit(Side::A);
+        self.transmit(Side::B);
+        let devices = [&self.a.device, &self.b.device];
+        let busy = devices
+            .iter()
+            .any(|device| device.has_data() || device.has_replies())
+            .then(|| self.now + TICK);
+        let arrival = self.in_flight.keys().next().map(|key| key.0);
+        let Some(next) = devices
+            .iter()
+            .map(|device| device.poll_timeout())
+            .chain([busy, arrival])
+            .flatten()
+            .min()
+        else {
+            return false;
+        };
+        self.now = self.now.max(next);
+        while let Some(entry) =
+            self.in_flight.first_entry().filter(|entry| entry.key().0 <= self.now)
+        {
+            let (from, frame) = entry.remove();
+            self.deliver(from, &frame);
+        }
+        self.a.device.handle_timeout(self.now);
+        self.b.device.handle_timeout(self.now);
+        true
+    }
+
+    /// Runs until nothing more can happen.
+    pub(crate) fn run(&mut self) {
+        assert!((0..1_000_000).any(|_| !self.step()), "the network never falls silent");
+    }
+
+    pub(crate) fn run_until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) {
+        let mut steps = 0..1_000_000;
+        while !is_done(self) {
+            assert!(self.step() && steps.next().is_some(), "the condition never came about");
+        }
+    }
+}
+
+/// A PSN, counted from the first of a connection.
+pub(crate) fn offset(psn: Psn) -> u32 {
+    Psn::new(psn.get().wrapping_sub(Options::rc().send.psn.get())).get()
+}
+
+/// The reverse of [`offset`].
+pub(crate) fn psn(offset: u32) -> Psn {
+    Psn::new(Options::rc().send.psn.get().wrapping_add(offset))
+}
