@@ -101,6 +101,8 @@ fn perf(args: &Args, case: &Case) -> Result<f64> {
     };
     let mut server =
         on_core(&pair.b, "1").arg("serve").stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    // The baseline waits as long, and the kernel tidies up after the last run in that time.
+    std::thread::sleep(std::time::Duration::from_millis(600));
     let client = on_core(&pair.a, "0")
         .args(case.perf.split(' '))
         .args(["--seconds", "1.5", &pair.b.ipv4.to_string()])

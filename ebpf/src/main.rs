@@ -8,6 +8,7 @@
 
 mod verdict;
 
+use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::{map, xdp};
 use aya_ebpf::maps::{HashMap, PerCpuArray, XskMap};
@@ -23,8 +24,13 @@ const PROTOCOL_UDP: u8 = 17;
 const ROCE_PORT: u16 = 4791;
 const UB_PORT: u16 = 4792;
 
-/// An IPv6 address, or an IPv4 one as `::ffff:a.b.c.d`.
-type Address = [u8; 16];
+/// An IPv6 address, or an IPv4 one as `::ffff:a.b.c.d`, in words of network byte order.
+type Address = [u32; 4];
+
+/// The interface's first address, which the loader sets. Most packets are for it, and comparing
+/// with a constant is far cheaper than a hash lookup.
+#[unsafe(no_mangle)]
+static FIRST_ADDRESS: Global<Address> = Global::new([0; 4]);
 
 /// One socket per receive queue. The loader sets the size.
 #[map]
@@ -50,7 +56,7 @@ pub fn anyrdma_frags(ctx: XdpContext) -> u32 {
 
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> u32 {
-    if rdma_destination(ctx).is_none_or(|address| ADDRESSES.get_ptr(address).is_none()) {
+    if !rdma_destination(ctx).is_some_and(is_ours) {
         count(Verdict::Passed);
         return XDP_PASS;
     }
@@ -62,6 +68,12 @@ fn steer(ctx: &XdpContext) -> u32 {
     debug!(ctx, "receive queue {} has no AF_XDP socket", queue);
     count(Verdict::NoSocket);
     XDP_PASS
+}
+
+#[inline(always)]
+fn is_ours(address: Address) -> bool {
+    let ([a, b, c, d], [e, f, g, h]) = (address, FIRST_ADDRESS.load());
+    (a, b, c, d) == (e, f, g, h) || ADDRESSES.get_ptr([a, b, c, d]).is_some()
 }
 
 /// The destination address, if the frame is a whole UDP datagram for an RDMA port.
@@ -79,13 +91,20 @@ fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Ad
         ETHERTYPE_IPV4 => {
             // Neither protocol allows IP options or fragments.
             let plain = load::<u8>(ctx, ip)? == 0x45 && load_u16(ctx, ip + 6)? & 0x3FFF == 0;
-            let [a, b, c, d] = load(ctx, ip + 16)?;
-            (plain && is_rdma(load(ctx, ip + 9)?, load_u16(ctx, ip + 22)?))
-                .then_some([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, a, b, c, d])
+
+            (plain && is_rdma(load(ctx, ip + 9)?, load_u16(ctx, ip + 22)?)).then_some([
+                0,
+                0,
+                0xFFFF_u32.to_be(),
+                load(ctx, ip + 16)?,
+            ])
         }
-        ETHERTYPE_IPV6 if is_rdma(load(ctx, ip + 6)?, load_u16(ctx, ip + 42)?) => {
-            load(ctx, ip + 24)
-        }
+        ETHERTYPE_IPV6 if is_rdma(load(ctx, ip + 6)?, load_u16(ctx, ip + 42)?) => Some([
+            load(ctx, ip + 24)?,
+            load(ctx, ip + 28)?,
+            load(ctx, ip + 32)?,
+            load(ctx, ip + 36)?,
+        ]),
         _ => None,
     }
 }
@@ -97,18 +116,18 @@ fn is_rdma(protocol: u8, port: u16) -> bool {
 
 #[inline(always)]
 fn load_u16(ctx: &XdpContext, offset: usize) -> Option<u16> {
-    load(ctx, offset).map(u16::from_be_bytes)
+    load(ctx, offset).map(u16::from_be)
 }
 
-/// Reads a byte or an array of bytes from the frame.
+/// Reads an integer from the frame.
 #[inline(always)]
 fn load<T: Copy>(ctx: &XdpContext, offset: usize) -> Option<T> {
     let start = ctx.data() + offset;
     if start + size_of::<T>() > ctx.data_end() {
         return None;
     }
-    // SAFETY: the bytes lie inside the frame, and bytes have no alignment or invalid values.
-    Some(unsafe { *(start as *const T) })
+    // SAFETY: the bytes lie inside the frame, and any bytes make a valid integer.
+    Some(unsafe { (start as *const T).read_unaligned() })
 }
 
 #[inline(always)]

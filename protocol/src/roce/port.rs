@@ -70,7 +70,7 @@ pub trait Outlet {
     fn has_room(&mut self, route: RouteId) -> bool;
 
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
-    fn send(&mut self, packet: Transmit<'_>) -> Result<(), Fault>;
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
 }
 
 /// What came of offering a queue pair the chance to send one packet.
@@ -86,9 +86,8 @@ pub(super) enum Step {
 
 impl Step {
     #[inline]
-    pub(super) fn send(outlet: &mut impl Outlet, packet: Transmit<'_>) -> Result<Self, Fault> {
-        let cost = packet.cost();
-        outlet.send(packet).map(|()| Self::Sent(cost))
+    pub(super) fn send(outlet: &mut impl Outlet, packet: &Transmit<'_>) -> Result<Self, Fault> {
+        outlet.send(packet).map(|()| Self::Sent(packet.cost()))
     }
 }
 

@@ -11,7 +11,7 @@ use super::send_queue::{Abort, SendQueue};
 use super::unreliable::{self, Streamer};
 use super::{
     Error, Event, Failure, Incoming, Outlet, Peer, QpSpec, QpStatus, ReceiveSettings, Receives,
-    RouteId, SendRequest, SendSettings, State, Transition, Verb, limits,
+    RouteId, SendRequest, SendSettings, State, Transition, limits,
 };
 use crate::Instant;
 use crate::congestion::{LinkInfo, Needs};
@@ -83,7 +83,14 @@ impl QueuePair {
 
     #[inline]
     fn context<'a>(&self, now: Instant, shared: &'a mut Resources) -> Context<'a> {
-        Context { now, qpn: self.qpn, domain: self.spec.domain, access: self.access, shared }
+        Context {
+            now,
+            qpn: self.qpn,
+            domain: self.spec.domain,
+            access: self.access,
+            q_key: self.q_key,
+            shared,
+        }
     }
 
     pub(super) fn status(&self) -> QpStatus {
@@ -258,13 +265,7 @@ impl QueuePair {
         if matches!(self.state, State::Reset | State::Init | State::ReadyToReceive) {
             return Err(Error::State(self.state));
         }
-        let mut request = *request;
-        if let Verb::SendTo { to, .. } = &mut request.verb
-            && to.q_key >> 31 == 1
-        {
-            to.q_key = self.q_key;
-        }
-        self.sends.post(shared, &request)?;
+        self.sends.post(shared, request)?;
         if matches!(self.state, State::SendError | State::Error) {
             self.sends.flush(shared, self.qpn, None);
         }
@@ -340,9 +341,7 @@ impl QueuePair {
                 Inbound::Connected { expected } => {
                     unreliable::handle_connected(cx, inbox, expected, packet, mtu, memory)
                 }
-                Inbound::Datagram => {
-                    unreliable::handle_datagram(cx, inbox, self.q_key, incoming, memory)
-                }
+                Inbound::Datagram => unreliable::handle_datagram(cx, inbox, incoming, memory),
                 Inbound::Closed => {}
             }
         }
@@ -356,8 +355,12 @@ impl QueuePair {
             Outbound::Unreliable(_) => self.sends.len() > 0,
             Outbound::Closed => false,
         };
-        has_request
-            || matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_response())
+        has_request || self.owes_response()
+    }
+
+    #[inline]
+    fn owes_response(&self) -> bool {
+        matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_response())
     }
 
     /// Sends one request or response packet.
@@ -369,17 +372,16 @@ impl QueuePair {
         allowance: u32,
         outlet: &mut impl Outlet,
     ) -> Step {
-        self.responses_first ^= true;
-        for responses in [self.responses_first, !self.responses_first] {
-            let step = match responses {
-                true => self.poll_response(now, shared, outlet),
-                false => self.poll_request(now, shared, allowance, outlet),
-            };
-            if step != Step::Idle {
-                return step;
-            }
+        if !self.owes_response() {
+            return self.poll_request(now, shared, allowance, outlet);
         }
-        Step::Idle
+        self.responses_first ^= true;
+        if !self.responses_first
+            && let step @ Step::Sent(_) = self.poll_request(now, shared, allowance, outlet)
+        {
+            return step;
+        }
+        self.poll_response(now, shared, outlet)
     }
 
     #[inline]
@@ -456,7 +458,7 @@ impl QueuePair {
     fn send_bare(&self, sequence: u64, operation: Operation, outlet: &mut impl Outlet) -> Step {
         let packet = self.flow.packet(sequence, operation, Source::default());
         // With no payload there is nothing to fail.
-        Step::send(outlet, packet).unwrap_or(Step::Idle)
+        Step::send(outlet, &packet).unwrap_or(Step::Idle)
     }
 
     #[inline]

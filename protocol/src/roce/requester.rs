@@ -136,7 +136,7 @@ impl Requester {
         self.unanswered_run = if wants_answer { 0 } else { self.unanswered_run + 1 };
         packet.header.bth.ack_request = wants_answer;
         packet.path = stamp.path;
-        Step::send(outlet, packet).map_err(blame)
+        Step::send(outlet, &packet).map_err(blame)
     }
 
     #[inline]

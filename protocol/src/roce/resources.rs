@@ -65,6 +65,7 @@ pub(super) struct Context<'a> {
     pub(super) domain: DomainId,
     /// What the queue pair lets its peer ask for.
     pub(super) access: Access,
+    pub(super) q_key: u32,
     pub(super) shared: &'a mut Resources,
 }
 

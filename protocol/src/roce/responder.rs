@@ -281,7 +281,7 @@ fn respond(
     let aeth = Aeth { syndrome: Syndrome::ACK, msn: fetch.msn };
     if let Some(original) = fetch.original {
         let operation = Operation::AtomicAcknowledge { aeth, original };
-        return Ok(Step::send(outlet, flow.packet(fetch.next, operation, Source::default()))?);
+        return Ok(Step::send(outlet, &flow.packet(fetch.next, operation, Source::default()))?);
     }
     let offset = (fetch.next - fetch.first) as u32 * flow.mtu.bytes();
     let len = (fetch.target.len - offset).min(flow.mtu.bytes());
@@ -289,5 +289,5 @@ fn respond(
     let position = Position::new(fetch.next == fetch.from, fetch.next + 1 == fetch.until);
     let aeth = (position != Position::Middle).then_some(aeth);
     let operation = Operation::ReadResponse { position, aeth };
-    Ok(Step::send(outlet, flow.packet(fetch.next, operation, Source::new(&[], &spans, 0, len)))?)
+    Ok(Step::send(outlet, &flow.packet(fetch.next, operation, Source::new(&[], &spans, 0, len)))?)
 }

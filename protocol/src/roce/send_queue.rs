@@ -178,7 +178,8 @@ impl SendQueue {
                 Operation::Send { position, immediate: at_end(immediate), invalidate: None }
             }
             Verb::SendTo { to, immediate } => {
-                Operation::Datagram { deth: Deth { q_key: to.q_key, source_qp: cx.qpn }, immediate }
+                let q_key = if to.q_key >> 31 == 1 { cx.q_key } else { to.q_key };
+                Operation::Datagram { deth: Deth { q_key, source_qp: cx.qpn }, immediate }
             }
             Verb::Write { to, immediate } => Operation::Write {
                 position,

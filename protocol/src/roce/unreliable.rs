@@ -48,7 +48,7 @@ impl Streamer {
         let sequence = request.detail.first + self.sent;
         let packet = queue.packet(cx, &flow, request, sequence, 1);
         let step = packet
-            .and_then(|packet| Step::send(outlet, packet))
+            .and_then(|packet| Step::send(outlet, &packet))
             .map_err(|fault| Abort::at(0, fault))?;
         self.sent += 1;
         if sequence + 1 == request.detail.end {
@@ -90,13 +90,12 @@ pub(super) fn handle_connected(
 pub(super) fn handle_datagram(
     cx: &mut Context<'_>,
     inbox: &mut Inbox,
-    q_key: u32,
     incoming: &Incoming<'_>,
     memory: &mut impl Memory,
 ) {
     let Packet { header, payload } = incoming.packet;
     let (deth, immediate) = match header.operation {
-        Operation::Datagram { deth, immediate } if deth.q_key == q_key => (deth, immediate),
+        Operation::Datagram { deth, immediate } if deth.q_key == cx.q_key => (deth, immediate),
         _ => return cx.shared.counters.dropped_wrong_sender += 1,
     };
     let mut grh = [0; GRH_LEN];

@@ -48,6 +48,9 @@ impl<'a> Chunks<'a> {
     /// The bytes in `range`, cut short where they end.
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
+        if let Some(bytes) = self.head().get(range.clone()) {
+            return bytes.into();
+        }
         let ([a, b, c], [in_a, in_b, in_c]) = (self.0, split(self.0.map(<[u8]>::len), range));
         Self([&a[in_a], &b[in_b], &c[in_c]])
     }
@@ -100,6 +103,9 @@ impl<'a> ChunksMut<'a> {
         range: Range<usize>,
         mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
+        if let Some(part) = self.head().get_mut(range.clone()) {
+            return fill(part);
+        }
         let ranges = split(self.0.each_ref().map(|part| part.len()), range);
         let parts = self.0.iter_mut().zip(ranges);
         parts

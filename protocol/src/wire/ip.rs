@@ -1,14 +1,13 @@
-//! The Ethernet, IP and UDP headers around a transport packet.
+//! Reading the Ethernet, IP and UDP headers around a transport packet.
 
 use std::net::IpAddr;
 
-use etherparse::checksum::Sum16BitWords;
 use etherparse::{
-    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpNumber, Ipv4Header, Ipv4HeaderSlice,
-    Ipv6Header, Ipv6HeaderSlice, SingleVlanHeader, SingleVlanHeaderSlice, UdpHeader,
-    UdpHeaderSlice,
+    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice,
+    SingleVlanHeader, SingleVlanHeaderSlice, UdpHeader, UdpHeaderSlice,
 };
 
+pub use super::envelope::{Envelope, Marking};
 use super::{Chunks, Malformed};
 
 /// The ECN bits of a packet whose sender understands congestion marks.
@@ -110,96 +109,4 @@ impl<'a> Datagram<'a> {
 
 fn truncated<E>(_: E) -> Malformed {
     Malformed::Truncated
-}
-
-/// The fields of the outer headers that may differ between packets to one peer.
-#[derive(Clone, Copy, Debug)]
-pub struct Marking {
-    /// Path entropy.
-    pub source_port: u16,
-    /// DSCP in the upper six bits, ECN in the lower two.
-    pub traffic_class: u8,
-}
-
-/// The Ethernet, IP and UDP headers toward one peer, built once and completed per packet.
-#[derive(Clone, Debug)]
-pub struct Envelope {
-    bytes: [u8; Self::MAX_LEN],
-    ip_len: usize,
-}
-
-impl Envelope {
-    const MAX_LEN: usize = Self::IP + Ipv6Header::LEN + UdpHeader::LEN;
-    const IP: usize = Ethernet2Header::LEN;
-    const HOP_LIMIT: u8 = 64;
-
-    /// Headers between two (MAC, IP) pairs, or `None` if their IP versions differ.
-    pub fn new(from: ([u8; 6], IpAddr), to: ([u8; 6], IpAddr)) -> Option<Self> {
-        let (ether_type, ip) = match (from.1, to.1) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => {
-                // With DF set the ID may be constant (RFC 6864), and a UDP receiver can predict 0.
-                let ip = Ipv4Header {
-                    dont_fragment: true,
-                    time_to_live: Self::HOP_LIMIT,
-                    protocol: IpNumber::UDP,
-                    source: from.octets(),
-                    destination: to.octets(),
-                    ..Default::default()
-                };
-                (EtherType::IPV4, ip.to_bytes().to_vec())
-            }
-            (IpAddr::V6(from), IpAddr::V6(to)) => {
-                let ip = Ipv6Header {
-                    next_header: IpNumber::UDP,
-                    hop_limit: Self::HOP_LIMIT,
-                    source: from.octets(),
-                    destination: to.octets(),
-                    ..Default::default()
-                };
-                (EtherType::IPV6, ip.to_bytes().to_vec())
-            }
-            _ => return None,
-        };
-        let ethernet = Ethernet2Header { source: from.0, destination: to.0, ether_type };
-        let mut bytes = [0; Self::MAX_LEN];
-        bytes[..Self::IP].copy_from_slice(&ethernet.to_bytes());
-        bytes[Self::IP..][..ip.len()].copy_from_slice(&ip);
-        let ip_len = ip.len();
-        Some(Self { bytes, ip_len })
-    }
-
-    /// The bytes before the UDP payload.
-    #[inline]
-    pub fn header_len(&self) -> usize {
-        Self::IP + self.ip_len + UdpHeader::LEN
-    }
-
-    /// Writes the headers at the start of `frame`, and returns the IP and the UDP header.
-    #[inline]
-    pub(super) fn emit<'f>(
-        &self,
-        frame: &'f mut [u8],
-        marking: Marking,
-        destination_port: u16,
-        payload_len: usize,
-    ) -> (&'f [u8], &'f [u8]) {
-        let headers = &mut frame[..self.header_len()];
-        headers.copy_from_slice(&self.bytes[..headers.len()]);
-        let (ip, udp) = headers[Self::IP..].split_at_mut(self.ip_len);
-        let length = (UdpHeader::LEN + payload_len) as u16;
-        if let Ok(ip) = <&mut [u8; Ipv4Header::MIN_LEN]>::try_from(&mut *ip) {
-            ip[1] = marking.traffic_class;
-            ip[2..4].copy_from_slice(&(length + Ipv4Header::MIN_LEN_U16).to_be_bytes());
-            let checksum = Sum16BitWords::new().add_slice(ip).ones_complement();
-            ip[10..12].copy_from_slice(&checksum.to_ne_bytes());
-        } else {
-            ip[0] |= marking.traffic_class >> 4;
-            ip[1] = marking.traffic_class << 4;
-            ip[4..6].copy_from_slice(&length.to_be_bytes());
-        }
-        let header =
-            UdpHeader { source_port: marking.source_port, destination_port, length, checksum: 0 };
-        udp.copy_from_slice(&header.to_bytes());
-        (ip, udp)
-    }
 }

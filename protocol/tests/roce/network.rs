@@ -67,13 +67,13 @@ impl Outlet for Link<'_> {
         self.frames.len() < BURST
     }
 
-    fn send(&mut self, mut packet: Transmit<'_>) -> Result<(), Fault> {
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
+        let mut payload = packet.payload;
         let outgoing = Outgoing::new(&self.envelope, &packet.header, packet.payload.len());
         let mut frame = vec![0; outgoing.frame_len()];
         let marking = Marking { source_port: 0xC000, traffic_class: packet.traffic_class };
-        outgoing.emit(&mut frame.as_mut_slice().into(), marking, |part| {
-            packet.payload.read(self.ram, part)
-        })?;
+        outgoing
+            .emit(&mut frame.as_mut_slice().into(), marking, |part| payload.read(self.ram, part))?;
         self.frames.push((packet.header, frame));
         Ok(())
     }

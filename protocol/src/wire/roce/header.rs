@@ -27,6 +27,8 @@ impl Bth {
     pub const LEN: usize = 12;
     /// Full membership of the default partition, the only one that we join.
     pub const DEFAULT_P_KEY: u16 = 0xFFFF;
+    /// The byte with FECN and BECN, which switches may change.
+    pub(super) const VARIANT_BYTE: usize = 4;
     const BECN: u8 = 0x40;
 
     /// Reads the fields, whatever the opcode and version.
@@ -132,9 +134,6 @@ pub struct Header {
 }
 
 impl Header {
-    /// The longest header: a BTH and an AtomicETH.
-    pub const MAX_LEN: usize = Bth::LEN + 28;
-
     /// A header in the default partition, with no flags set.
     #[inline]
     pub fn new(service: Service, dest_qp: Qpn, psn: Psn, operation: Operation) -> Self {
@@ -164,13 +163,19 @@ impl Header {
         Ok((Self { bth, operation }, len, pad.into()))
     }
 
-    /// Returns the headers' bytes and their length.
+    /// The bytes that the headers take on the wire.
     #[inline]
-    pub(super) fn emit(&self, pad: usize) -> ([u8; Self::MAX_LEN], usize) {
-        let mut writer = Writer([0; Self::MAX_LEN], 0);
-        writer.put(self.bth.to_bytes(pad));
-        self.operation.emit(&mut writer);
-        (writer.0, writer.1)
+    pub fn wire_len(&self) -> usize {
+        let mut len = Bth::LEN;
+        self.operation.emit(&mut len);
+        len
+    }
+
+    /// Fills `out`, which is [`wire_len`](Self::wire_len) long.
+    #[inline]
+    pub(super) fn emit(&self, mut out: &mut [u8], pad: usize) {
+        out.put(self.bth.to_bytes(pad));
+        self.operation.emit(&mut out);
     }
 }
 
@@ -301,7 +306,7 @@ impl Operation {
     }
 
     #[inline]
-    fn emit(&self, writer: &mut Writer) {
+    fn emit(&self, writer: &mut impl Writer) {
         match *self {
             Self::Send { immediate, invalidate, .. } => {
                 writer.optional(invalidate.map(|key| key.0).or(immediate), Writer::u32)
@@ -383,37 +388,53 @@ impl Reader<'_> {
     }
 }
 
-/// Appends big-endian fields to a buffer, and counts them.
-struct Writer([u8; Header::MAX_LEN], usize);
+/// Takes big-endian fields, to store them or only to measure them.
+trait Writer: Sized {
+    fn put<const N: usize>(&mut self, field: [u8; N]);
 
-impl Writer {
-    fn put<const N: usize>(&mut self, field: [u8; N]) {
-        self.0[self.1..][..N].copy_from_slice(&field);
-        self.1 += N;
-    }
-
+    #[inline]
     fn optional<T>(&mut self, field: Option<T>, write: impl FnOnce(&mut Self, T)) {
         if let Some(field) = field {
             write(self, field);
         }
     }
 
+    #[inline]
     fn u32(&mut self, field: u32) {
         self.put(field.to_be_bytes());
     }
 
+    #[inline]
     fn u64(&mut self, field: u64) {
         self.put(field.to_be_bytes());
     }
 
+    #[inline]
     fn reth(&mut self, reth: Reth) {
         self.u64(reth.address);
         self.u32(reth.key.0);
         self.u32(reth.len);
     }
 
+    #[inline]
     fn aeth(&mut self, aeth: Aeth) {
         let [_, m0, m1, m2] = aeth.msn.to_be_bytes();
         self.put([aeth.syndrome.to_byte(), m0, m1, m2]);
+    }
+}
+
+impl Writer for &mut [u8] {
+    #[inline]
+    fn put<const N: usize>(&mut self, field: [u8; N]) {
+        let (place, rest) = std::mem::take(self).split_at_mut(N);
+        place.copy_from_slice(&field);
+        *self = rest;
+    }
+}
+
+impl Writer for usize {
+    #[inline]
+    fn put<const N: usize>(&mut self, _: [u8; N]) {
+        *self += N;
     }
 }

@@ -1,9 +1,8 @@
 //! Whole packets, from and to frames.
 
-use super::icrc::{self, Pseudoheader};
-use super::{Bth, Header, PORT};
+use super::{Bth, Header, PORT, icrc};
 use crate::wire::ip::{Datagram, Envelope, Marking};
-use crate::wire::{Chunks, ChunksMut, Malformed};
+use crate::wire::{Chunks, ChunksMut, Malformed, envelope};
 
 /// A received packet.
 #[derive(Clone, Copy, Debug)]
@@ -35,26 +34,25 @@ impl<'a> Packet<'a> {
 #[derive(Debug)]
 pub struct Outgoing<'a> {
     envelope: &'a Envelope,
-    header: [u8; Header::MAX_LEN],
-    header_len: usize,
-    payload_len: usize,
+    header: &'a Header,
+    /// Where the payload starts and ends in the frame.
+    payload: (usize, usize),
+    frame_len: usize,
 }
 
 impl<'a> Outgoing<'a> {
     /// Lays out a packet with `payload_len` bytes of payload.
     #[inline]
-    pub fn new(envelope: &'a Envelope, header: &Header, payload_len: usize) -> Self {
-        let (header, header_len) = header.emit(payload_len.next_multiple_of(4) - payload_len);
-        Self { envelope, header, header_len, payload_len }
+    pub fn new(envelope: &'a Envelope, header: &'a Header, payload_len: usize) -> Self {
+        let start = envelope.header_len() + header.wire_len();
+        let frame_len = start + payload_len.next_multiple_of(4) + icrc::LEN;
+        Self { envelope, header, payload: (start, start + payload_len), frame_len }
     }
 
     /// The length of the Ethernet frame.
     #[inline]
     pub fn frame_len(&self) -> usize {
-        self.envelope.header_len()
-            + self.header_len
-            + self.payload_len.next_multiple_of(4)
-            + icrc::LEN
+        self.frame_len
     }
 
     /// Writes and seals the frame. `read_payload` fills each slice with the next payload bytes.
@@ -68,19 +66,21 @@ impl<'a> Outgoing<'a> {
         marking: Marking,
         read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (start, end) = (self.envelope.header_len(), self.frame_len());
-        assert!(frame.as_chunks().len() >= end, "the frame is too short");
-        let (ip, udp) = self.envelope.emit(frame.head(), marking, PORT, end - start);
-        let pseudoheader = Pseudoheader::new(ip, udp, &self.header);
-        let payload = start + self.header_len;
-        frame.head()[start..payload].copy_from_slice(&self.header[..self.header_len]);
-        let (pad, trailer) = (payload + self.payload_len, end - icrc::LEN);
+        let Self { envelope, header, payload: (payload, pad), frame_len } = *self;
+        let (bth, trailer) = (envelope.header_len(), frame_len - icrc::LEN);
+        assert!(frame.as_chunks().len() >= frame_len, "the frame is too short");
+        let head = frame.head();
+        envelope.emit_masked(head, frame_len, marking.source_port, PORT);
+        header.emit(&mut head[bth..payload], trailer - pad);
+        let variant = std::mem::replace(&mut head[bth + Bth::VARIANT_BYTE], 0xFF);
         frame.fill(payload..pad, read_payload)?;
         if pad < trailer {
             frame.write(pad, &[0; 3][..trailer - pad]);
         }
-        let icrc = pseudoheader.seal(frame.as_chunks().slice(start + Bth::LEN..trailer));
+        let icrc = icrc::compute(frame.as_chunks().slice(envelope::IP..trailer).parts());
         frame.write(trailer, &icrc);
+        frame.head()[bth + Bth::VARIANT_BYTE] = variant;
+        envelope.unmask(frame.head(), frame_len, marking.traffic_class);
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! Posting and polling move packets on the caller's thread, with no hand-off. The `background`
 //! thread takes over when callers stop, and `watch` decides when that is.
 
+mod ack_hold;
 mod background;
 mod exit;
 mod runtime;
@@ -20,14 +21,13 @@ use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::link::{Links, RECEIVE_BATCH};
+use ack_hold::AckHold;
 use watch::Watch;
 
 pub(crate) use runtime::Runtime;
 
 /// Packets per transmission, which is what one AF_XDP system call takes.
 const TRANSMIT_BATCH: usize = 32;
-/// How long ACKs may be held for a reply while polls keep finding receives.
-const MAX_ACK_HOLD: Duration = Duration::from_micros(50);
 /// How soon the listening background thread sends what a caller left behind.
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
@@ -51,7 +51,7 @@ pub(crate) struct Engine {
     sleepers: Vec<(CqId, Thread)>,
     /// Posts since the last transmission.
     queued_posts: usize,
-    acks_held_since: Option<Instant>,
+    ack_hold: AckHold,
     empty_polls: u32,
     timer_postponements: u32,
     /// When a packet last came or went, and when one was last looked for.
@@ -69,7 +69,7 @@ impl Engine {
             watch,
             sleepers: Vec::new(),
             queued_posts: 0,
-            acks_held_since: None,
+            ack_hold: AckHold::default(),
             empty_polls: 0,
             timer_postponements: 0,
             last_traffic: Instant::ZERO,
@@ -84,12 +84,13 @@ impl Engine {
     pub(crate) fn post(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), roce::Error> {
         let is_alone = self.device.post_send(qpn, request)?;
         self.queued_posts += 1;
-        if is_alone || self.acks_held_since.is_some() || self.queued_posts >= TRANSMIT_BATCH {
-            // The reply goes before the ACK, since only the reply has someone waiting for it.
+        if is_alone || self.ack_hold.expects_reply() || self.queued_posts >= TRANSMIT_BATCH {
             let now = now();
             self.send_data(now);
-            self.send_acks(now);
             self.links.flush(now);
+            if !self.ack_hold.on_post(now) && self.send_acks(now) > 0 {
+                self.links.flush(now);
+            }
             self.last_traffic = now;
         }
         self.hand_over_leftovers();
@@ -131,8 +132,11 @@ impl Engine {
         } else {
             self.timer_postponements += 1;
         }
-        let holds_acks = polled.is_some_and(|cq| self.may_reply_soon(cq))
-            && now - *self.acks_held_since.get_or_insert(now) < MAX_ACK_HOLD;
+        let holds_acks = match polled {
+            Some(cq) if self.may_reply_soon(cq) => self.ack_hold.on_receive(now),
+            Some(_) => self.ack_hold.on_no_receive(now),
+            None => false,
+        };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };
         let is_busy = received + acks + self.send_data(now) > 0;
         self.links.flush(now);
@@ -162,7 +166,7 @@ impl Engine {
 
     #[inline]
     fn send_acks(&mut self, now: Instant) -> usize {
-        self.acks_held_since = None;
+        self.ack_hold.release();
         self.device.poll_replies(now, &mut self.links)
     }
 

@@ -41,7 +41,7 @@ pub(crate) trait Link: Send {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Transmit<'_>,
+        packet: &Transmit<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault>;
 

@@ -116,7 +116,7 @@ impl Outlet for Links {
     }
 
     #[inline]
-    fn send(&mut self, packet: Transmit<'_>) -> Result<(), Fault> {
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let route = &self.routes[packet.route.0 as usize];
         self.links[route.link].stage(&route.envelope, packet, &mut self.capture)
     }

@@ -163,7 +163,11 @@ impl<'a> Client<'a> {
         loop {
             let mut next = self.messages + posted_at.len() as u64;
             while next < limit.min(self.messages + depth) && (now < end || next == first) {
-                posted_at.push_back(now);
+                if self.plan.is_ping_pong() {
+                    self.qp.receive(0, self.sink.slice(self.plan.slot(next)))?;
+                }
+                // Under load, one reading of the clock serves a whole batch.
+                posted_at.push_back(if self.plan.latency { Instant::now() } else { now });
                 self.post(next)?;
                 next += 1;
             }
@@ -200,10 +204,9 @@ impl<'a> Client<'a> {
             Operation::Read => self.qp.post(Request::read(sink, remote)),
             Operation::Atomic => self.qp.post(Request::fetch_add(sink, self.remote, 1)),
             // The round trip ends when the echo arrives, so only that completes.
-            Operation::Send if self.plan.latency => self
-                .qp
-                .receive(0, sink)
-                .and_then(|()| self.qp.post(Request::send(source).unsignalled())),
+            Operation::Send if self.plan.latency => {
+                self.qp.post(Request::send(source).unsignalled())
+            }
             Operation::Send => self.qp.post(Request::send(source)),
         }
     }

@@ -83,7 +83,7 @@ impl Link for XdpLink {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        mut packet: Transmit<'_>,
+        packet: &Transmit<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
         let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
@@ -91,8 +91,9 @@ impl Link for XdpLink {
             source_port: self.first_port + u16::from(packet.path.0),
             traffic_class: packet.traffic_class,
         };
+        let mut payload = packet.payload;
         self.transmitter.stage(outgoing.frame_len(), |frame| {
-            outgoing.emit(frame, marking, |part| packet.payload.read(&HostMemory, part))?;
+            outgoing.emit(frame, marking, |part| payload.read(&HostMemory, part))?;
             capture.record(frame.as_chunks());
             Ok(())
         })

@@ -34,21 +34,24 @@ impl Program {
         // With the level at zero, the verifier removes the logging code.
         let logs = log::log_enabled!(log::Level::Debug);
         let level = if logs { u8::MAX } else { 0 };
+        let keys: Vec<_> = interface
+            .addresses
+            .iter()
+            .map(|address| match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            })
+            .collect();
         let mut ebpf = EbpfLoader::new()
+            .override_global("FIRST_ADDRESS", &keys[0], true)
             .override_global(aya_log::LEVEL, &level, true)
             .map_max_entries("SOCKETS", interface.receive_queues)
-            .map_max_entries("ADDRESSES", interface.addresses.len() as u32)
+            .map_max_entries("ADDRESSES", keys.len() as u32)
             .load(OBJECT)
             .map_err(os_error)?;
         let map = ebpf.map_mut("ADDRESSES").ok_or_else(stale_object)?;
         let mut addresses = HashMap::<_, [u8; 16], u8>::try_from(map).map_err(os_error)?;
-        for address in &interface.addresses {
-            let key = match address {
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => *address,
-            };
-            addresses.insert(key.octets(), 1, 0).map_err(os_error)?;
-        }
+        keys.iter().try_for_each(|key| addresses.insert(key, 1, 0)).map_err(os_error)?;
         let log = logs.then(|| EbpfLogger::init(&mut ebpf)).transpose().map_err(os_error)?;
         Ok(Self { ebpf, attachment: None, log })
     }

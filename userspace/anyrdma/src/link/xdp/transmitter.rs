@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::wire::{ChunksMut, MAX_CHUNKS};
-use arrayvec::ArrayVec;
+
 use xsk_rs::{CompQueue, FrameDesc, TxQueue, Umem};
 
 use super::socket::FRAME_CAPACITY;
@@ -81,20 +81,20 @@ impl Transmitter {
             return Ok(());
         };
         let mut left = len;
-        let mut views = ArrayVec::<_, MAX_CHUNKS>::new();
-        for buffer in &mut self.free[first..] {
-            let taken = left.min(FRAME_CAPACITY);
+        let mut buffers = self.free[first..].iter_mut();
+        let mut views: [_; MAX_CHUNKS] = std::array::from_fn(|_| {
+            let (buffer, taken) = (buffers.next()?, left.min(FRAME_CAPACITY));
             left -= taken;
             buffer.set_options(if left > 0 { CONTINUES } else { 0 });
             // SAFETY: a free buffer is this UMEM's, and is on neither ring.
             let mut view = unsafe { self.umem.data_mut(buffer) };
             view.cursor().set_pos(taken);
-            views.push(view);
-        }
-        let mut parts = views.iter_mut().map(|view| view.contents_mut());
-        build(&mut ChunksMut::new(std::array::from_fn(|_| parts.next().unwrap_or_default())))?;
-        drop(views);
-        self.staged.extend(self.free.drain(first..));
+            Some(view)
+        });
+        build(&mut ChunksMut::new(
+            views.each_mut().map(|view| view.as_deref_mut().unwrap_or_default()),
+        ))?;
+        self.free.drain(first..).for_each(|buffer| self.staged.push(buffer));
         Ok(())
     }
 

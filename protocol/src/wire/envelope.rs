@@ -1,0 +1,150 @@
+//! Writing the Ethernet, IP and UDP headers around a transport packet.
+//!
+//! They are written in two steps. First the fields that routers may change are all ones, as the
+//! ICRC wants them, so that it takes one pass over the frame itself. Then they get their values.
+
+use std::net::IpAddr;
+
+use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
+
+/// Where the IP header starts.
+pub(super) const IP: usize = Ethernet2Header::LEN;
+const IPV4_END: usize = IP + Ipv4Header::MIN_LEN + UdpHeader::LEN;
+const IPV6_END: usize = IP + Ipv6Header::LEN + UdpHeader::LEN;
+const HOP_LIMIT: u8 = 64;
+
+/// Sets to ones the fields of an IP and a UDP header that the ICRC does not cover.
+#[inline]
+pub(super) fn mask(headers: &mut [u8]) {
+    if headers.len() == IPV4_END - IP {
+        // Type of service, time to live, and both checksums.
+        [1, 8, 10, 11, 26, 27].into_iter().for_each(|offset| headers[offset] = 0xFF);
+    } else {
+        // Traffic class, flow label, hop limit and UDP checksum.
+        headers[0] |= 0x0F;
+        [1, 2, 3, 7, 46, 47].into_iter().for_each(|offset| headers[offset] = 0xFF);
+    }
+}
+
+/// The fields of the outer headers that may differ between packets to one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Marking {
+    /// Path entropy.
+    pub source_port: u16,
+    /// DSCP in the upper six bits, ECN in the lower two.
+    pub traffic_class: u8,
+}
+
+/// The Ethernet, IP and UDP headers toward one peer, built once and completed per packet.
+#[derive(Clone, Debug)]
+pub struct Envelope {
+    masked: [u8; IPV6_END],
+    /// For IPv4, the checksum's sum over all but the type of service and the length.
+    ipv4_sum: Option<u16>,
+}
+
+impl Envelope {
+    /// Headers between two (MAC, IP) pairs, or `None` if their IP versions differ.
+    pub fn new(from: ([u8; 6], IpAddr), to: ([u8; 6], IpAddr)) -> Option<Self> {
+        let (ether_type, ip, ipv4_sum) = match (from.1, to.1) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                // With DF set the ID may be constant (RFC 6864), and a UDP receiver can predict 0.
+                let ip = Ipv4Header {
+                    total_len: 0,
+                    dont_fragment: true,
+                    time_to_live: HOP_LIMIT,
+                    protocol: IpNumber::UDP,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Default::default()
+                };
+                (EtherType::IPV4, ip.to_bytes().to_vec(), Some(!ip.calc_header_checksum()))
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                let ip = Ipv6Header {
+                    next_header: IpNumber::UDP,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Default::default()
+                };
+                (EtherType::IPV6, ip.to_bytes().to_vec(), None)
+            }
+            _ => return None,
+        };
+        let ethernet = Ethernet2Header { source: from.0, destination: to.0, ether_type };
+        let mut masked = [0; IPV6_END];
+        masked[..IP].copy_from_slice(&ethernet.to_bytes());
+        masked[IP..][..ip.len()].copy_from_slice(&ip);
+        mask(&mut masked[IP..][..ip.len() + UdpHeader::LEN]);
+        Some(Self { masked, ipv4_sum })
+    }
+
+    /// The bytes before the UDP payload.
+    #[inline]
+    pub fn header_len(&self) -> usize {
+        if self.ipv4_sum.is_some() { IPV4_END } else { IPV6_END }
+    }
+
+    /// Writes masked headers at the start of a frame that will be `len` bytes long.
+    #[inline]
+    pub(super) fn emit_masked(
+        &self,
+        frame: &mut [u8],
+        len: usize,
+        source_port: u16,
+        destination_port: u16,
+    ) {
+        let udp = self.header_len() - UdpHeader::LEN;
+        if self.ipv4_sum.is_some() {
+            frame[..IPV4_END].copy_from_slice(&self.masked[..IPV4_END]);
+            put(frame, IP + 2, (len - IP) as u16);
+        } else {
+            frame[..IPV6_END].copy_from_slice(&self.masked);
+            put(frame, IP + 4, (len - udp) as u16);
+        }
+        put(frame, udp, source_port);
+        put(frame, udp + 2, destination_port);
+        put(frame, udp + 4, (len - udp) as u16);
+    }
+
+    /// Gives the masked fields their values. The UDP checksum is zero, as the ICRC does its job.
+    #[inline]
+    pub(super) fn unmask(&self, frame: &mut [u8], len: usize, traffic_class: u8) {
+        if let Some(sum) = self.ipv4_sum {
+            let (sum, carry) = sum.overflowing_add((len - IP) as u16 + u16::from(traffic_class));
+            (frame[IP + 1], frame[IP + 8]) = (traffic_class, HOP_LIMIT);
+            put(frame, IP + 10, !(sum + u16::from(carry)));
+        } else {
+            frame[IP..][..4]
+                .copy_from_slice(&(6 << 28 | u32::from(traffic_class) << 20).to_be_bytes());
+            frame[IP + 7] = HOP_LIMIT;
+        }
+        put(frame, self.header_len() - 2, 0);
+    }
+}
+
+#[inline]
+fn put(frame: &mut [u8], offset: usize, field: u16) {
+    frame[offset..][..2].copy_from_slice(&field.to_be_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::Ipv4HeaderSlice;
+
+    use super::*;
+
+    #[test]
+    fn the_ipv4_checksum_is_right_for_any_address_length_and_class() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200_000 {
+            let [from, to] = [(); 2].map(|()| ([0; 6], IpAddr::from(random.u32(..).to_be_bytes())));
+            let (envelope, len, mut frame) =
+                (Envelope::new(from, to).unwrap(), random.usize(58..9000), [0; IPV4_END]);
+            envelope.emit_masked(&mut frame, len, 1, 2);
+            envelope.unmask(&mut frame, len, random.u8(..));
+            let ip = Ipv4HeaderSlice::from_slice(&frame[IP..]).unwrap();
+            assert_eq!(ip.header_checksum(), ip.to_header().calc_header_checksum());
+        }
+    }
+}
