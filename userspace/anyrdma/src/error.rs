@@ -31,7 +31,7 @@ pub enum Error {
     /// The packet rings exceed RLIMIT_MEMLOCK.
     #[error(
         "the packet rings need {needed_kib} KiB of locked memory, but the memlock limit is \
-         {limit_kib} KiB for all of this user's processes; raise it (ulimit -l unlimited), grant \
+         {limit_kib} KiB for all of this user's processes together; raise it (ulimit -l unlimited), grant \
          CAP_IPC_LOCK, or lower ring_frames"
     )]
     Memlock { needed_kib: u64, limit_kib: u64 },

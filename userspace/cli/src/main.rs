@@ -11,6 +11,8 @@ use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// RDMA on an ordinary network interface
 #[derive(Parser)]
@@ -43,15 +45,7 @@ struct Usage(String);
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let level = [Level::WARN, Level::INFO, Level::DEBUG]
-        .get(usize::from(cli.verbose))
-        .unwrap_or(&Level::TRACE);
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(*level)
-        .with_target(false)
-        .without_time()
-        .init();
+    start_logging(cli.verbose);
     let outcome = match cli.command {
         Command::Demo(args) => demo::run(&args, cli.json),
         Command::Perf(args) => perf::run(&args, cli.json),
@@ -66,4 +60,19 @@ fn main() -> ExitCode {
         }
         _ => ExitCode::SUCCESS,
     }
+}
+
+fn start_logging(verbosity: u8) {
+    let level = |verbosity: u8| {
+        [Level::WARN, Level::INFO, Level::DEBUG]
+            .get(usize::from(verbosity))
+            .copied()
+            .unwrap_or(Level::TRACE)
+    };
+    // The loader describes every relocation, which is rarely what someone is looking for.
+    let filter = Targets::new()
+        .with_default(level(verbosity))
+        .with_target("aya", level(verbosity.saturating_sub(1)));
+    let lines = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level(verbosity));
+    lines.with_target(false).without_time().finish().with(filter).init();
 }

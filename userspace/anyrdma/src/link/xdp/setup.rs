@@ -17,7 +17,7 @@ use crate::{Config, Error, Result};
 const SINGLE_BUFFER_MTU: u32 = 3498;
 /// Receive buffers over all queues, by default: 32 MiB.
 const FRAME_BUDGET: u32 = 8192;
-/// A process that has just died takes some tens of milliseconds to let go of the interface.
+/// The kernel takes some tens of milliseconds to free what a closed socket or a dead process held.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl XdpLink {
@@ -82,9 +82,14 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     fn bind(&mut self, mode: XdpMode) -> io::Result<(Transmitter, Vec<super::Receiver>)> {
         let multi_buffer = self.interface.mtu > SINGLE_BUFFER_MTU;
-        patiently(|| self.program.attach(self.interface.index, mode, multi_buffer))?;
+        patiently(is_busy, || self.program.attach(self.interface.index, mode, multi_buffer))?;
         let shape = Shape { mode, multi_buffer, ring_frames: self.ring_frames };
-        let open = |queue| patiently(|| socket::open(&self.interface.name, queue, shape));
+        // Locked memory is among those things, even that of the mode that we have just tried.
+        let may_pass = |error: &io::Error| {
+            is_busy(error)
+                || matches!(self.memlock_error(error), Some(Error::Memlock { needed_kib, limit_kib }) if needed_kib <= limit_kib)
+        };
+        let open = |queue| patiently(may_pass, || socket::open(&self.interface.name, queue, shape));
         let (first, transmitter) = open(0)?;
         let mut receivers = vec![first];
         for queue in 1..self.interface.receive_queues {
@@ -105,16 +110,18 @@ impl Attempt<'_> {
                 ),
             ));
         }
-        match (Errno::from_io_error(cause), getrlimit(Resource::Memlock).current) {
-            (Some(Errno::NOBUFS), Some(limit)) => {
-                let frames = self.interface.receive_queues * self.ring_frames + transmitter::FRAMES;
-                Err(Error::Memlock {
-                    needed_kib: u64::from(frames) * u64::from(FRAME_SIZE >> 10),
-                    limit_kib: limit >> 10,
-                })
-            }
-            _ => Ok(()),
-        }
+        self.memlock_error(cause).map_or(Ok(()), Err)
+    }
+
+    fn memlock_error(&self, cause: &io::Error) -> Option<Error> {
+        let limit = getrlimit(Resource::Memlock)
+            .current
+            .filter(|_| Errno::from_io_error(cause) == Some(Errno::NOBUFS))?;
+        let frames = self.interface.receive_queues * self.ring_frames + transmitter::FRAMES;
+        Some(Error::Memlock {
+            needed_kib: u64::from(frames) * u64::from(FRAME_SIZE >> 10),
+            limit_kib: limit >> 10,
+        })
     }
 }
 
@@ -122,12 +129,15 @@ fn is_busy(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::EXIST))
 }
 
-/// Repeats `action` while it finds the interface busy, for a time.
-fn patiently<T>(mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+/// Repeats `action` for a time, while it fails in a way that may pass.
+fn patiently<T>(
+    may_pass: impl Fn(&io::Error) -> bool,
+    mut action: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match action() {
-            Err(error) if is_busy(&error) && Instant::now() < deadline => {
+            Err(error) if may_pass(&error) && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(5))
             }
             outcome => return outcome,
