@@ -1,1 +1,26 @@
-//! x
+//! Helpers for the tests that cross real network namespaces. They need root: run `make test`.
+//!
+//! Every helper panics on failure, so a test that cannot run fails and says why.
+
+mod connection;
+mod network;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use connection::{End, connect, open, open_with, random_bytes};
+pub use network::{Switch, ip, pair, pair_with};
+pub use process::{Finished, Process, anyrdma, built, perf, serve, tshark};
+
+/// How long a test waits for anything. It is reached only when something is broken.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

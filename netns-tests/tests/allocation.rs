@@ -1,0 +1,77 @@
+//! The steady state allocates nothing, on any thread. This test is alone in its process.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyrdma::{Completion, Request};
+use anyrdma_netns_tests::{End, Switch, connect, open, pair};
+
+struct Counting;
+
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+
+// SAFETY: it passes every call on to the system allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn drain(end: &End, mut count: usize) {
+    let mut batch = [Completion::default(); 8];
+    while count > 0 {
+        let finished = end.completions.poll(&mut batch).unwrap();
+        finished.iter().for_each(|done| end.completions.check(done).unwrap());
+        count -= finished.len();
+    }
+}
+
+#[test]
+fn no_operation_allocates_with_or_without_loss() {
+    let pair = pair();
+    let switch = Switch::between(&pair, 1500);
+    let (near, far) = (open(&pair.a), open(&pair.b));
+    let (a, b) = connect(&near, &far, |_| {});
+    let (local, remote) = (a.region(&[1; 1 << 16]), b.region(&[2; 1 << 16]));
+    // A polls, while B's background thread serves it.
+    let exercise = |rounds| {
+        for _ in 0..rounds {
+            (0..2).for_each(|_| {
+                b.qp.receive(0, &[remote.slice(..100), remote.slice(100..)]).unwrap()
+            });
+            let requests = [
+                Request::write(&local, remote.remote()).unsignalled(),
+                Request::write(b"inline", remote.remote()).immediate(1),
+                Request::read(&local, remote.remote()),
+                Request::fetch_add(local.slice(..8), remote.remote(), 1).fenced(),
+                Request::compare_swap(local.slice(8..16), remote.remote(), 1, 2),
+            ];
+            requests.into_iter().for_each(|request| a.qp.post(request).unwrap());
+            a.qp.post(Request::send(&[local.slice(..7), local.slice(7..)])).unwrap();
+            drain(&a, 5);
+            drain(&b, 2);
+        }
+    };
+    // The first rounds size the window's records, and set up the threads' locks.
+    exercise(200);
+    let allocations_in = |rounds| {
+        let before = ALLOCATIONS.load(Ordering::Relaxed);
+        exercise(rounds);
+        ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    assert_eq!(allocations_in(1000), 0);
+    switch.lose_one_percent();
+    assert_eq!(allocations_in(20), 0);
+    let sent = near.counters().transport;
+    assert!(sent.tx_packets > 150_000 && sent.retransmits > 0, "{sent:?}");
+}

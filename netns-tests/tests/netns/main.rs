@@ -1,0 +1,9 @@
+//! anyrdma against itself, the kernel and Wireshark, across real network namespaces.
+
+mod api;
+mod bad_packets;
+mod diagnostics;
+mod lifecycle;
+mod progress;
+mod transfers;
+mod wireshark;

@@ -1,0 +1,172 @@
+//! Verified transfers through the command, on every kind of link and network.
+
+use std::process::Command;
+
+use anyrdma::Request;
+use anyrdma_lab::{Host, Pair};
+use anyrdma_netns_tests::*;
+
+const OPERATIONS: [&str; 4] = ["write", "read", "send", "send --lat"];
+
+#[test]
+fn the_demo_verifies_every_operation() {
+    let reports = Process::run(Command::new(built("anyrdma")).args(["demo", "--json"])).json();
+    let reports = reports.as_array().unwrap();
+    assert_eq!(reports.len(), 7);
+    assert!(
+        reports
+            .iter()
+            .all(|report| report["verified_bytes"].as_u64() > Some(0) && report["link"] == "xdp")
+    );
+}
+
+#[test]
+fn perf_keeps_its_contract() {
+    let pair = pair();
+    for operation in
+        OPERATIONS.into_iter().chain(["atomic", "atomic --lat", "write --lat", "read --size 1"])
+    {
+        let report = perf(
+            &pair,
+            "--iface eth0 --link xdp --cc swift --paths single",
+            &format!("{operation} {} --protocol roce", pair.b.ipv4),
+        );
+        assert_eq!(
+            (report["link"].as_str(), report["xdp_mode"].as_str()),
+            (Some("xdp"), Some("native"))
+        );
+        for key in ["gbit_per_s", "msg_per_s", "rtt_us_p50", "rtt_us_p99"] {
+            assert!(report[key].as_f64() > Some(0.0), "{key} in {report}");
+        }
+        assert!(report["retransmits"].is_u64());
+    }
+}
+
+fn run_matrix(operations: &[&str], sizes: &[u32]) {
+    for (link_mtu, path_mtu) in [(1500, 1024), (3498, 2048), (9000, 4096)] {
+        let pair = pair_with(|wiring| wiring.mtu = link_mtu);
+        for (mode, peer) in ["native", "generic"]
+            .into_iter()
+            .flat_map(|mode| [(mode, pair.b.ipv4), (mode, pair.b.ipv6)])
+        {
+            for (operation, size) in operations
+                .iter()
+                .flat_map(|operation| sizes.iter().map(move |size| (operation, size)))
+            {
+                let report = perf(
+                    &pair,
+                    &format!("--xdp-mode {mode}"),
+                    &format!("{operation} {peer} --size {size}"),
+                );
+                assert_eq!(
+                    (report["xdp_mode"].as_str(), report["mtu"].as_u64()),
+                    (Some(mode), Some(path_mtu))
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn both_modes_and_ip_versions_carry_every_path_mtu() {
+    run_matrix(&["write", "read"], &[100_001]);
+}
+
+#[test]
+#[ignore = "the full matrix: run by `make test-long`"]
+fn every_operation_and_edge_size_works_in_every_mode() {
+    run_matrix(&OPERATIONS, &[0, 1, 1023, 1024, 1025, 4095, 4096, 4097, 20 << 20]);
+}
+
+/// The ICRC and the padding may fall on either side of the boundary between two buffers.
+#[test]
+fn packets_of_every_length_around_one_buffer_arrive_whole() {
+    let pair = pair_with(|wiring| wiring.mtu = 9000);
+    let (a, b) = connect(&open(&pair.a), &open(&pair.b), |_| {});
+    let sink = b.region(&[0; 4096]);
+    for len in (3740..3800).chain([4096]) {
+        let bytes = random_bytes(len, len as u64);
+        a.qp.post(Request::write(&a.region(&bytes), sink.remote())).unwrap();
+        a.wait();
+        assert!(sink.to_vec().starts_with(&bytes), "{len} bytes");
+    }
+}
+
+/// The kernel spreads UDP flows over the sender's queues, and a veth keeps to the same queue.
+fn send_on_many_flows(pair: &Pair) {
+    let send =
+        |_| std::net::UdpSocket::bind("0.0.0.0:0")?.send_to(b"?", (pair.b.ipv4, 4791)).map(drop);
+    pair.a.namespace.run(|| (0..64).try_for_each(send)).unwrap().unwrap();
+}
+
+#[test]
+fn every_receive_queue_has_a_socket() {
+    let pair = pair_with(|wiring| wiring.queues = 4);
+    let endpoint = open(&pair.b);
+    send_on_many_flows(&pair);
+    eventually("all have arrived", || endpoint.counters().link.dropped_malformed == 64);
+    let statistics =
+        Process::run(pair.b.namespace.command("ethtool").args(["-S", "eth0"])).success();
+    let busy_queues =
+        statistics.lines().filter(|line| line.contains("_xdp_redirect:") && !line.ends_with(" 0"));
+    assert_eq!(busy_queues.count(), 4, "{statistics}");
+}
+
+#[test]
+fn a_queue_added_later_has_no_socket_and_the_xdp_program_logs_that() {
+    let pair = pair_with(|wiring| wiring.queues = 4);
+    let ethtool = |host: &Host, change| {
+        Process::run(host.namespace.command("ethtool").args(["-L", "eth0"]).args(change)).success()
+    };
+    ethtool(&pair.a, ["tx", "1"]);
+    ethtool(&pair.b, ["rx", "1"]);
+    let mut server = serve(&pair.b, "-vv");
+    ethtool(&pair.b, ["rx", "4"]);
+    ethtool(&pair.a, ["tx", "4"]);
+    send_on_many_flows(&pair);
+    server.wait_for("receive queue 3 has no AF_XDP socket");
+}
+
+#[test]
+fn one_percent_loss_loses_no_data() {
+    let pair = pair();
+    let switch = Switch::between(&pair, 1500);
+    for operation in ["write --size 1M", "read --size 1M", "send --size 1M"] {
+        switch.lose_one_percent();
+        let report = perf(&pair, "", &format!("{operation} {}", pair.b.ipv4));
+        assert!(switch.heal() > 0 && report["retransmits"].as_u64() > Some(0), "{report}");
+    }
+}
+
+#[test]
+fn a_peer_behind_a_router_is_reached_through_its_gateway() {
+    let (near, far) = (pair(), pair());
+    let router = &near.b.namespace;
+    ip(&far.a.namespace, "link set dev eth0 down name eth1");
+    ip(&far.a.namespace, &format!("link set dev eth1 netns {}", router.path()));
+    ip(&far.b.namespace, "address flush dev eth0 scope global");
+    for (namespace, command) in [
+        (router, "link set eth1 up"),
+        (router, "address add 198.19.0.1/24 dev eth1"),
+        (&far.b.namespace, "address add 198.19.0.2/24 dev eth0"),
+        (&far.b.namespace, "route add default via 198.19.0.1"),
+        (&near.a.namespace, "route add 198.19.0.0/24 via 198.18.0.2"),
+    ] {
+        ip(namespace, command);
+    }
+    router.run(|| std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")).unwrap().unwrap();
+    perf(&Pair { a: near.a.clone(), b: far.b }, "", "write 198.19.0.2");
+}
+
+#[test]
+fn the_example_is_short_and_writes_to_its_peer() {
+    assert!(include_str!("../../../userspace/anyrdma/examples/write.rs").lines().count() < 40);
+    let pair = pair();
+    let target = Process::spawn(&mut pair.b.namespace.command(built("examples/write")));
+    eventually("it listens", || {
+        Process::run(pair.b.namespace.command("ss").arg("-ltn")).success().contains(":7471")
+    });
+    Process::run(pair.a.namespace.command(built("examples/write")).arg(pair.b.ipv4.to_string()))
+        .success();
+    assert_eq!(target.finish().success(), "hello, world\n");
+}

@@ -1,0 +1,5 @@
+//! anyrdma against Linux Soft-RoCE, which runs in an emulated guest behind a switch.
+
+mod guest;
+mod one_sided;
+mod pingpong;
