@@ -9,6 +9,8 @@ use anyrdma_protocol::wire::roce::{
 use crate::host::{Buffer, DOMAIN, Options, SEND, add, write};
 use crate::network::{Network, Side, psn};
 
+type VerbAt = fn(Remote) -> Verb;
+
 /// Posts a request with another behind it, and checks that it alone is blamed, even unsignalled.
 fn assert_refused(net: &mut Network, verb: Verb, len: u32, nak: Nak, status: Status) {
     let local = net.a.buffer(len);
@@ -49,7 +51,7 @@ fn a_wrong_key_range_right_or_domain_gets_a_remote_access_nak() {
         ),
         (|net, _, len| Remote { address: u64::MAX - 7, ..net.b.buffer(len).at(0) }, Denied::Bounds),
     ];
-    let verbs: [(fn(Remote) -> Verb, _, _); 3] = [
+    let verbs: [(VerbAt, _, _); 3] = [
         (write, Access::REMOTE_WRITE, 1000),
         (Verb::Read, Access::REMOTE_READ, 1000),
         (|to| add(to, 1), Access::REMOTE_ATOMIC, 8),
@@ -119,8 +121,9 @@ fn a_short_or_forbidden_receive_fails_at_both_ends() {
 #[test]
 fn what_the_responder_is_not_set_up_for_is_an_invalid_request() {
     type Change = fn(&mut Options);
+    type VerbOn = fn(Buffer) -> Verb;
     let mismatch = Failure::MtuMismatch { bytes: 256, mtu: Mtu::MAX };
-    let cases: [(Change, fn(Buffer) -> Verb, u32, Failure); 4] = [
+    let cases: [(Change, VerbOn, u32, Failure); 4] = [
         (|_| {}, |to| add(to.at(4), 1), 8, Invalid::Misaligned.into()),
         (
             |options| options.access = Access::REMOTE_READ,
@@ -259,7 +262,7 @@ fn rnr_retries_run_out() {
 fn a_response_of_the_wrong_kind_or_length_is_a_bad_response() {
     let aeth = Aeth { syndrome: Syndrome::ACK, msn: 1 };
     let data = Operation::ReadResponse { position: Position::Only, aeth: Some(aeth) };
-    let cases: [(fn(Remote) -> Verb, _, _); 3] = [
+    let cases: [(VerbAt, _, _); 3] = [
         (Verb::Read, data, 12),
         (Verb::Read, Operation::AtomicAcknowledge { aeth, original: 0 }, 0),
         (write, data, 8),

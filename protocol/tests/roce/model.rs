@@ -162,10 +162,13 @@ impl Scattered {
     }
 }
 
+/// A request's ID, verb, flags and segments, and its bytes if it is inline.
+type Planned = (u64, Verb, Flags, Vec<Segment>, Option<Vec<u8>>);
+
 /// One direction's work, and what the model says must come of it.
 #[derive(Default)]
 struct Script {
-    requests: VecDeque<(u64, Verb, Flags, Vec<Segment>, Option<Vec<u8>>)>,
+    requests: VecDeque<Planned>,
     receives: VecDeque<(u64, Vec<Segment>)>,
     /// ID, kind, length and immediate, in order.
     send_completions: VecDeque<(u64, CompletionKind, u32, Option<u32>)>,

@@ -1,0 +1,61 @@
+# Each target installs the packages that it needs, and uses sudo only where it must.
+
+# 0 leaves out the tests against Soft-RoCE, for hosts that offer no kernel package with it.
+SOFT_ROCE ?= 1
+
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+TEST := cargo test --locked --workspace $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
+SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided::)
+SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/guest/rxe-guest
+GUEST := target/rxe-guest/initrd
+
+.PHONY: build demo test test-long test-captures test-setup lint ebpf bench
+.NOTPARALLEL:
+
+build:
+	scripts/packages build
+	cargo build --locked --release
+
+demo: build
+	$(SUDO) target/release/anyrdma demo
+
+test: lint test-setup
+	$(TEST) -- $(SKIP)
+
+# Also the full matrices, and many more cases of each property.
+test-long: lint test-setup
+	PROPTEST_CASES=8192 $(TEST) -- $(SKIP) --include-ignored --skip third_party
+
+# Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.
+test-captures:
+	scripts/packages build test
+	CAPTURES='$(abspath $(CAPTURES))' $(TEST) -- --ignored --nocapture third_party
+
+ifeq ($(SOFT_ROCE),0)
+test-setup:
+	@echo '*** The tests against Soft-RoCE are LEFT OUT, because SOFT_ROCE=0. ***'
+else
+test-setup: $(GUEST)
+endif
+
+$(GUEST): netns-tests/guest/rxe-guest
+	scripts/packages guest
+	$< prepare || { $(SUDO) apt-get -qq update && $< prepare; } || { \
+	  echo '*** This host offers no kernel package with Soft-RoCE. To leave those tests out: make test SOFT_ROCE=0 ***'; \
+	  exit 1; }
+
+lint:
+	scripts/packages build test
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --lib --no-deps
+	shellcheck $(SCRIPTS)
+	scripts/ebpf check
+
+ebpf:
+	scripts/ebpf update
+
+bench: build
+	scripts/packages bench
+	cargo build --locked --release -p anyrdma-benches
+	$(SUDO) target/release/anyrdma-benches $(ARGS)
