@@ -107,11 +107,15 @@ fn a_process_that_exits_on_its_last_completion_has_acknowledged_it() {
 fn a_queue_pair_dropped_on_its_last_completion_has_acknowledged_it() {
     let pair = pair();
     let (near, far) = (open(&pair.a), open(&pair.b));
-    for _ in 0..20 {
-        let (a, b) = connect(&near, &far, |_| {});
+    for round in 0..20 {
+        let (a, b) = connect(&near, &far, |options| options.cc = Some("none".to_owned()));
+        // In every other round, the ACK has to wait behind a long response.
+        let len = round % 2 * 200_000;
+        let (copy, original) = (a.region(&vec![0; len]), b.region(&vec![1; len]));
         b.qp.receive(0, &b.region(&[0; 7])).unwrap();
         let is_waiting = || b.completions.poll(&mut [Default::default()]).unwrap().is_empty();
         assert!(is_waiting());
+        a.qp.post(Request::read(&copy, original.remote()).unsignalled()).unwrap();
         a.qp.post(Request::send(b"goodbye")).unwrap();
         while is_waiting() {}
         drop(b);

@@ -81,9 +81,9 @@ pub struct LinkInfo {
 }
 
 impl LinkInfo {
-    /// A link of unknown speed.
+    /// A link of unknown speed. `max_window` is brought into the range from 1 to 65,536.
     pub fn new(mtu: u32, max_window: u32) -> Self {
-        Self { mtu, max_window, rate: None }
+        Self { mtu, max_window: max_window.clamp(1, 1 << 16), rate: None }
     }
 }
 

@@ -111,6 +111,12 @@ impl Ledger {
         self.records.front().map(|record| record.bytes.into())
     }
 
+    /// The most that the window can ever be.
+    #[inline]
+    pub fn max_window(&self) -> u32 {
+        self.link.max_window
+    }
+
     /// The packets allowed in flight.
     #[inline]
     pub fn window(&self) -> u32 {

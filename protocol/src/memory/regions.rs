@@ -40,13 +40,14 @@ pub enum Denied {
 
 #[derive(Debug)]
 struct Region {
+    key: Key,
     registration: Registration,
     state: State,
     /// Posted work that names the region. Its index is not reused while any remains.
     pins: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum State {
     Open,
     /// The key is dead, but posted work may finish.
@@ -78,7 +79,7 @@ impl Regions {
         let key = draws.find(|key| key.0 != 0 && !self.by_key.contains_key(key))?;
         self.open_to_peers += usize::from(registration.access.intersects(Access::REMOTE));
         let (state, pins) = (State::Open, 0);
-        let index = self.regions.insert(Region { registration, state, pins });
+        let index = self.regions.insert(Region { key, registration, state, pins });
         self.by_key.insert(key, index);
         Some(key)
     }
@@ -94,11 +95,12 @@ impl Regions {
     }
 
     fn close(&mut self, key: Key, state: State) {
-        if let Some(index) = self.by_key.remove(&key) {
+        if let Some(&index) = self.by_key.get(&key) {
             let region = &mut self.regions[index];
-            region.state = state;
+            let was_open = region.state == State::Open;
             self.open_to_peers -=
-                usize::from(region.registration.access.intersects(Access::REMOTE));
+                usize::from(was_open && region.registration.access.intersects(Access::REMOTE));
+            region.state = region.state.max(state);
             self.remove_if_unused(index);
         }
     }
@@ -108,6 +110,7 @@ impl Regions {
         let Region { state, pins, .. } = self.regions[index];
         if pins == 0 && state != State::Open {
             let region = self.regions.remove(index);
+            self.by_key.remove(&region.key);
             if state == State::Retiring {
                 self.released.push(region.registration);
             }
@@ -136,8 +139,8 @@ impl Regions {
         needs: Access,
     ) -> Result<Span, Denied> {
         let index = *self.by_key.get(&segment.key).ok_or(Denied::Key)?;
-        let region = &self.regions[index].registration;
-        if region.domain != domain {
+        let Region { registration: region, state, .. } = &self.regions[index];
+        if region.domain != domain || *state != State::Open {
             return Err(Denied::Key);
         }
         if !region.access.contains(needs) {
@@ -213,6 +216,19 @@ mod tests {
                 assert_eq!(resolve(address, len), Err(Denied::Bounds));
             }
         }
+    }
+
+    #[test]
+    fn a_retired_region_can_still_be_revoked() {
+        let (mut regions, key) = table(0);
+        let spans = [regions
+            .resolve(DOMAIN, Segment { address: 0, len: 1, key }, Access::empty())
+            .unwrap()];
+        regions.pin(&spans);
+        regions.retire(key);
+        assert!(regions.is_pinned(key));
+        regions.revoke(key);
+        assert!(!regions.are_usable(&spans) && !regions.is_open_to_peers());
     }
 
     #[test]

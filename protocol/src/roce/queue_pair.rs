@@ -192,7 +192,7 @@ impl QueuePair {
         self.state = if draining { State::SendDrain } else { State::ReadyToSend };
         self.failure = None;
         match &mut self.outbound {
-            Outbound::Reliable(requester) => requester.draining = draining,
+            Outbound::Reliable(requester) => requester.set_draining(draining, &self.sends),
             Outbound::Unreliable(streamer) => streamer.draining = draining,
             Outbound::Closed => {}
         }
@@ -359,7 +359,7 @@ impl QueuePair {
     }
 
     #[inline]
-    fn owes_response(&self) -> bool {
+    pub(super) fn owes_response(&self) -> bool {
         matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_response())
     }
 

@@ -18,7 +18,7 @@ use crate::wire::roce::{Nak, Operation, Packet, RnrDelay, Syndrome};
 const MAX_ACK_INTERVAL: u32 = 32;
 /// A packet asks for an ACK if pacing holds the next one back for longer than this.
 const MAX_ACK_PAUSE: Duration = Duration::from_micros(100);
-/// The fewest packets in a piece of a long READ.
+/// The fewest packets in a piece of a long READ, unless the link cannot take that many.
 const MIN_READ_PIECE: u32 = 64;
 
 #[derive(Debug)]
@@ -43,7 +43,7 @@ pub(super) struct Requester {
     paced_until: Option<Instant>,
     heard: bool,
     /// Requests that have not started must wait.
-    pub(super) draining: bool,
+    draining: bool,
 }
 
 impl Requester {
@@ -73,6 +73,16 @@ impl Requester {
     #[inline]
     pub(super) fn has_unsent(&self, queue: &SendQueue) -> bool {
         self.cursor < queue.len()
+    }
+
+    pub(super) fn set_draining(&mut self, draining: bool, queue: &SendQueue) {
+        self.draining = draining;
+        // The packet that was to ask for an ACK of those in flight will now not leave.
+        if self.unanswered_run > 0 && queue.get(self.cursor).is_some_and(|next| self.is_held(next))
+        {
+            self.ledger.rewind();
+            self.go_back();
+        }
     }
 
     pub(super) fn is_drained(&self, queue: &SendQueue) -> bool {
@@ -160,7 +170,8 @@ impl Requester {
     /// Nothing acknowledges a READ response, so asking in pieces is the only way to keep a long one
     /// inside the window. Pieces end at fixed places, as a repeated READ must lie within the first.
     fn read_piece(&self, request: &Request, sequence: u64) -> u32 {
-        let piece = u64::from((Ledger::MAX_BURST / self.max_fetches as u32).max(MIN_READ_PIECE));
+        let piece = (Ledger::MAX_BURST / self.max_fetches as u32).max(MIN_READ_PIECE);
+        let piece = u64::from(piece.min(self.ledger.max_window()));
         let to_boundary = piece - (sequence - request.detail.first) % piece;
         to_boundary.min(request.detail.end - sequence) as u32
     }

@@ -224,8 +224,11 @@ impl Responder {
         self.reply.is_some() && !self.owes_response()
     }
 
-    /// Drops the responses that are owed. An ACK for what has been executed stays owed.
+    /// Drops the responses that are owed. The ACK that they would have implied is owed instead.
     pub(super) fn stop_responding(&mut self) {
+        if self.owes_response() {
+            self.reply.get_or_insert(Syndrome::ACK);
+        }
         self.fetches.clear();
         self.answering = 0;
     }
@@ -250,6 +253,15 @@ impl Responder {
                 fetch.answered |= fetch.next == fetch.end;
                 self.skip_answered();
                 Ok(step)
+            }
+            // The region may have been freed in good faith, and this be a stale repeat. So refuse
+            // the repeat alone: a requester that has moved on ignores the NAK.
+            Err(failure) if fetch.answered => {
+                let aeth = Aeth { syndrome: Syndrome::Nak(failure.nak()), msn: fetch.msn };
+                let nak = flow.packet(fetch.next, Operation::Acknowledge(aeth), Source::default());
+                fetch.next = fetch.until;
+                self.skip_answered();
+                Ok(Step::send(outlet, &nak)?)
             }
             Err(failure) => {
                 // The NAK takes the place of the packet that cannot be read.

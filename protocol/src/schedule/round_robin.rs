@@ -33,6 +33,10 @@ impl RoundRobin {
         self.ready.len()
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.ready.iter().map(|entry| entry.0)
+    }
+
     /// Whose turn it is, and after how many bytes another connection takes over.
     #[inline]
     pub(crate) fn turn(&self) -> Option<(usize, u32)> {

@@ -300,3 +300,28 @@ fn packets_for_no_one_or_from_a_stranger_are_dropped_and_counted() {
     );
     assert_eq!((net.b.outcomes(), net.sent_by(Side::B)), (vec![], vec![]));
 }
+
+#[test]
+fn a_repeated_read_of_a_freed_region_is_refused_without_ending_the_connection() {
+    for is_stale in [true, false] {
+        let mut net = Network::with(&Options::rc());
+        let (local, remote) = (net.a.buffer(8), net.b.buffer(8));
+        net.drop_nth(Side::B, if is_stale { 99 } else { 0 });
+        net.a.post(1, Verb::Read(remote.at(0)), local.whole());
+        net.run_until(|net| net.log.len() == 2);
+        net.b.device.retire(remote.key);
+        if is_stale {
+            net.forge_header(Side::A, net.log[0].header, 0);
+        }
+        net.run();
+        assert_eq!(net.answers(), [(0, Syndrome::Nak(Nak::RemoteAccess))]);
+        assert_eq!(
+            net.a.outcomes(),
+            [(1, if is_stale { Status::Success } else { Status::RemoteAccess })]
+        );
+        assert_eq!(
+            (net.a.status().state == State::ReadyToSend, net.b.status().state),
+            (is_stale, State::ReadyToSend)
+        );
+    }
+}

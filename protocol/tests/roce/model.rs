@@ -323,6 +323,9 @@ fn act(
 fn check(case: &Case) {
     let mut net = Network::new(case.ipv6);
     (net.faults, net.random) = (case.faults, fastrand::Rng::with_seed(case.seed));
+    // The standard seven retries must be enough for 1% of every fault at once.
+    let Faults { loss, duplication, reordering, corruption, .. } = case.faults;
+    let is_harsh = [loss, duplication, reordering, corruption].iter().any(|&chance| chance > 0.01);
     let [at_a, at_b] = [Side::A, Side::B].map(|side| {
         let capacity = Capacity { depth: case.depth, segments: 4 };
         Options::rc().with(|options| {
@@ -337,7 +340,8 @@ fn check(case: &Case) {
             (options.receive.mtu, options.receive.max_reads, options.send.max_reads) =
                 (case.mtu, case.max_reads, case.max_reads);
             // The timeout is close enough to the worst lateness to fire needlessly now and then.
-            (options.send.timeout, options.send.retries) = (Some(Duration::from_micros(150)), 60);
+            (options.send.timeout, options.send.retries) =
+                (Some(Duration::from_micros(150)), if is_harsh { 60 } else { 7 });
             options.receive.rnr_delay = RnrDelay::from_code(3);
         })
     });

@@ -238,3 +238,17 @@ fn interleaved_messages_on_a_shared_queue_each_keep_their_own_buffer() {
         assert!(done.qpn == qpn && done.solicited && net.b.bytes(remote) == net.a.bytes(local));
     }
 }
+
+#[test]
+fn a_read_never_asks_for_more_than_the_link_can_take() {
+    for (max_window, piece) in [(0, 1), (8, 8), (u32::MAX, 64)] {
+        let mut net = Network::new(false);
+        net.a.device = Device::new(1, max_window);
+        net.a.cq = net.a.device.create_cq(1).unwrap();
+        net.connect(&Options::rc().with(|options| options.cc = "swift".to_owned()), &Options::rc());
+        let (local, remote) = (net.a.buffer(100_000), net.b.buffer(100_000));
+        net.a.post(1, Verb::Read(remote.at(0)), local.whole());
+        net.run();
+        assert_eq!((requests(&net)[1], net.a.outcomes()), (piece, vec![(1, Status::Success)]));
+    }
+}

@@ -2,7 +2,6 @@
 
 use anyrdma_protocol::memory::{Access, Segment};
 use anyrdma_protocol::roce::*;
-use anyrdma_protocol::wire::roce::Syndrome;
 
 use crate::host::{DOMAIN, Options, SEND, write};
 use crate::network::Network;
@@ -70,14 +69,31 @@ fn a_reset_drops_work_silently_and_the_queue_pair_can_connect_again() {
 }
 
 #[test]
-fn an_ack_that_is_owed_survives_the_error_state() {
-    let mut net = Network::with(&Options::rc());
-    net.b.receive(1, Segment::default());
-    net.a.post(2, SEND, Segment::default());
-    net.run_until(|net| !net.b.outcomes().is_empty());
-    net.b.modify(Transition::Error).unwrap();
+fn an_ack_that_is_owed_survives_the_error_state_even_if_a_response_was_to_imply_it() {
+    for is_read_behind in [false, true] {
+        let mut net = Network::with(&Options::rc());
+        net.b.receive(1, Segment::default());
+        net.a.post(2, SEND, Segment::default());
+        if is_read_behind {
+            net.a.post(3, Verb::Read(net.b.buffer(1).at(0)), Segment::default());
+        }
+        net.run_until(|net| !net.b.outcomes().is_empty());
+        assert_eq!(net.b.device.has_responses(), is_read_behind);
+        net.b.modify(Transition::Error).unwrap();
+        net.run();
+        assert_eq!(net.a.outcomes()[0], (2, Status::Success));
+    }
+}
+
+#[test]
+fn draining_between_two_messages_of_a_stream_needs_no_timeout() {
+    let mut net = Network::with(&Options::rc().with(|options| options.send.timeout = None));
+    let remote = net.b.buffer(1);
+    (0..20).for_each(|id| net.a.post(id, write(remote.at(0)), Segment::default()));
+    net.step();
+    net.a.modify(Transition::Drain).unwrap();
     net.run();
-    assert_eq!(net.answers(), [(0, Syndrome::ACK)]);
+    assert_eq!((net.a.outcomes().len(), net.a.events()), (8, vec![Event::Drained(net.a.qpn)]));
 }
 
 #[test]

@@ -70,6 +70,13 @@ impl Device {
         self.ready.len() > 0
     }
 
+    /// Whether a READ or atomic response waits for [`poll_transmit`](Self::poll_transmit). Any
+    /// later ACK of its queue pair waits behind it.
+    pub fn has_responses(&self) -> bool {
+        let mut ready = self.ready.iter().filter_map(|index| self.queue_pairs[index].as_ref());
+        ready.any(|entry| entry.queue_pair.owes_response())
+    }
+
     /// Whether an ACK or a NAK waits for [`poll_replies`](Self::poll_replies).
     #[inline]
     pub fn has_replies(&self) -> bool {

@@ -170,10 +170,15 @@ impl Engine {
         self.device.poll_replies(now, &mut self.links)
     }
 
-    /// Sends every ACK that is owed, before the means to do so goes away.
+    /// Sends every ACK that is owed, and the responses ahead of it, before the means to do so goes.
     pub(crate) fn settle_debts(&mut self) {
         let deadline = now() + Duration::from_millis(100);
-        while (self.device.has_replies() || self.links.has_backlog()) && now() < deadline {
+        while now() < deadline {
+            if self.device.has_responses() {
+                self.send_data(now());
+            } else if !self.device.has_replies() && !self.links.has_backlog() {
+                break;
+            }
             self.send_acks(now());
             self.links.flush(now());
         }
