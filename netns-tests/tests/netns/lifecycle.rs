@@ -82,6 +82,28 @@ fn sigkill_leaves_nothing_attached_and_a_hundred_immediate_restarts_succeed() {
 }
 
 #[test]
+fn a_child_program_does_not_keep_the_interface() {
+    let pair = pair();
+    let endpoint = open(&pair.a);
+    let mut child = Process::spawn(std::process::Command::new("sleep").arg("600"));
+    drop(endpoint);
+    assert!(!is_attached(&pair.a));
+    let _reopened = open(&pair.a);
+    assert!(is_attached(&pair.a) && child.is_running());
+}
+
+#[test]
+fn a_full_disk_ends_the_log_but_not_the_transfer() {
+    let pair = pair();
+    let script = format!("exec {} perf serve -v 2>/dev/full", built("anyrdma").display());
+    let server = Process::spawn(pair.b.namespace.command("sh").args(["-c", &script]));
+    eventually("it is attached", || is_attached(&pair.b));
+    Process::run(&mut anyrdma(&pair.a, &format!("perf write {} --seconds 0.1", pair.b.ipv4)))
+        .success();
+    server.finish().success();
+}
+
+#[test]
 fn a_process_that_exits_on_its_last_completion_has_acknowledged_it() {
     let pair = pair();
     let endpoint = open(&pair.a);

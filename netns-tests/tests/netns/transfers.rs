@@ -128,6 +128,26 @@ fn a_queue_added_later_has_no_socket_and_the_xdp_program_logs_that() {
 }
 
 #[test]
+fn an_interface_without_native_xdp_falls_back_to_generic_mode() {
+    let pair = pair();
+    for command in [
+        "address flush dev eth0",
+        "link add br0 up numrxqueues 3 type bridge",
+        "link set eth0 master br0",
+        "address add 198.18.0.1/24 dev br0",
+    ] {
+        ip(&pair.a.namespace, command);
+    }
+    let _server = serve(&pair.b, "");
+    let client = Process::run(&mut anyrdma(
+        &pair.a,
+        &format!("perf read {} -v --json --verify --seconds 0.1", pair.b.ipv4),
+    ));
+    assert!(client.stderr.contains("br0: xdp in generic mode, 3 receive queue(s)"), "{client:?}");
+    assert_eq!(client.json()["xdp_mode"], "generic");
+}
+
+#[test]
 fn one_percent_loss_loses_no_data() {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);

@@ -6,7 +6,7 @@ mod endpoint_args;
 mod output;
 mod perf;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     };
     match outcome {
         Err(error) if !error.is::<output::ReaderGone>() => {
-            let _ = writeln!(io::stderr(), "anyrdma: {error:#}");
+            output::note(format_args!("anyrdma: {error:#}"));
             let is_usage = error.is::<Usage>()
                 || error.downcast_ref().is_some_and(anyrdma::Error::is_configuration);
             ExitCode::from(if is_usage { 2 } else { 1 })
@@ -74,5 +74,5 @@ fn start_logging(verbosity: u8) {
         .with_default(level(verbosity))
         .with_target("aya", level(verbosity.saturating_sub(1)));
     let lines = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level(verbosity));
-    lines.with_target(false).without_time().finish().with(filter).init();
+    lines.log_internal_errors(false).with_target(false).without_time().finish().with(filter).init();
 }

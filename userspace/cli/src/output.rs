@@ -17,6 +17,11 @@ pub(crate) fn line(text: impl Display) -> Result<()> {
     })
 }
 
+/// A line on stderr. If that cannot be written, there is nowhere left to say so.
+pub(crate) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
 pub(crate) fn json(value: &impl serde::Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
 }

@@ -16,8 +16,8 @@ struct Channels {
     combined: u32,
 }
 
-/// Asks in the network namespace of `socket`. A driver that cannot say has one queue.
-pub(super) fn receive_queues(socket: impl AsFd, interface: &str) -> u32 {
+/// Asks in the network namespace of `socket`. Not every driver can say.
+pub(super) fn receive_queues(socket: impl AsFd, interface: &str) -> Option<u32> {
     let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -27,5 +27,5 @@ pub(super) fn receive_queues(socket: impl AsFd, interface: &str) -> u32 {
     request.ifr_ifru.ifru_data = (&raw mut channels).cast();
     // SAFETY: both structs have the kernel's layout, and outlive the call.
     unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
-    (channels.rx + channels.combined).max(1)
+    Some(channels.rx + channels.combined).filter(|&queues| queues > 0)
 }

@@ -21,6 +21,7 @@ pub(crate) struct Interface {
     pub(crate) mtu: u32,
     /// IPv4 first, then IPv6, with link-local addresses last.
     pub(crate) addresses: Vec<IpAddr>,
+    /// Those in use, or all that are allocated if the driver cannot say.
     pub(crate) receive_queues: u32,
     is_up: bool,
     is_ethernet: bool,
@@ -56,10 +57,9 @@ impl Interface {
         if let Some(problem) = chosen.problem() {
             return Err(Error::interface(&chosen.name, problem));
         }
-        Ok(Self {
-            receive_queues: channels::receive_queues(netlink, &chosen.name),
-            ..chosen.clone()
-        })
+        let receive_queues =
+            channels::receive_queues(netlink, &chosen.name).unwrap_or(chosen.receive_queues.max(1));
+        Ok(Self { receive_queues, ..chosen.clone() })
     }
 
     /// The path MTU: `wanted` if the interface carries it, and by default the largest that it does.
@@ -121,6 +121,7 @@ impl Interface {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name.clone_from(name),
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
+                LinkAttribute::NumRxQueues(queues) => interface.receive_queues = *queues,
                 LinkAttribute::Address(mac) => {
                     interface.mac = mac[..].try_into().unwrap_or_default()
                 }

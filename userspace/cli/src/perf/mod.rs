@@ -125,12 +125,12 @@ fn serve(config: &Config, port: u16, json: bool) -> Result<()> {
     let listener = TcpListener::bind(&wildcards[..]).with_context(|| {
         format!("could not listen on TCP port {port}; choose another with --port")
     })?;
-    eprintln!(
+    output::note(format_args!(
         "waiting for a client on {} ({}), TCP port {port}: {}",
         endpoint.interface(),
         endpoint.addresses()[0],
         endpoint.links()[0]
-    );
+    ));
     let session = loop {
         let (stream, from) = listener.accept().context("could not accept a client")?;
         match Session::greet(stream) {

@@ -15,6 +15,8 @@ use super::{Operation, Plan, pattern};
 
 /// A client says hello as soon as it has connected.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often to make sure that the client is still there.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A client that has said what it wants.
 pub(crate) struct Session {
@@ -88,8 +90,8 @@ impl<'a> Server<'a> {
     }
 
     fn run(mut self) -> Result<Summary> {
-        let (mut heard_at, mut packets_then) = (Instant::now(), 0);
-        let mut idle_polls = 0u16;
+        let (mut heard_at, mut checked_at, mut packets_then) = (Instant::now(), Instant::now(), 0);
+        let mut idle_polls = 0u32;
         loop {
             if self.take_messages()? {
                 continue;
@@ -100,9 +102,10 @@ impl<'a> Server<'a> {
                 }
                 heard_at = Instant::now();
             }
-            // Rarely, because reading the counters takes system calls.
+            // Reading the clock would slow every poll, and reading the counters takes system calls.
             idle_polls = idle_polls.wrapping_add(1);
-            if idle_polls == 0 {
+            if idle_polls.is_multiple_of(64) && checked_at.elapsed() > CHECK_INTERVAL {
+                checked_at = Instant::now();
                 self.qp.check()?;
                 let packets = self.endpoint.counters().transport.rx_packets;
                 if std::mem::replace(&mut packets_then, packets) != packets {

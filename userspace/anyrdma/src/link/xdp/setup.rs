@@ -93,7 +93,16 @@ impl Attempt<'_> {
         let (first, transmitter) = open(0)?;
         let mut receivers = vec![first];
         for queue in 1..self.interface.receive_queues {
-            receivers.push(open(queue)?.0);
+            match open(queue) {
+                // The queue is allocated but not in use, and so are all later ones.
+                Err(error)
+                    if mode == XdpMode::Generic
+                        && Errno::from_io_error(&error) == Some(Errno::INVAL) =>
+                {
+                    break;
+                }
+                opened => receivers.push(opened?.0),
+            }
         }
         self.program.steer_to(receivers.iter().map(super::Receiver::descriptor))?;
         Ok((transmitter, receivers))

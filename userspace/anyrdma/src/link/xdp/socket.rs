@@ -2,7 +2,9 @@
 
 use std::io;
 use std::num::NonZeroU32;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{Socket, Umem};
 
@@ -53,6 +55,9 @@ pub(super) fn open(
     // SAFETY: the hazard is libxdp detaching its own program twice, and it loads none here.
     let (tx, rx, rings) =
         unsafe { Socket::new(config, &umem, &interface, queue) }.map_err(os_error)?;
+    // libxdp omits this, and a child program would keep the queue bound after we are gone.
+    // SAFETY: `rx` keeps the descriptor open for longer than this call.
+    fcntl_setfd(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) }, FdFlags::CLOEXEC)?;
     let (fill, completions) =
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
     // SAFETY: all rings and frames are this UMEM's, and each frame goes to one owner.
