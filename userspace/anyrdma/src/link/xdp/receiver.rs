@@ -14,6 +14,9 @@ pub(super) struct Receiver {
     batch: Box<[FrameDesc; RECEIVE_BATCH]>,
     /// The buffers at the start of `batch` that belong to a frame whose end is still to come.
     carried: usize,
+    /// Buffers go back to the kernel in batches, since each return moves two cache lines between cores.
+    spent: Vec<FrameDesc>,
+    refill_at: usize,
 }
 
 impl Receiver {
@@ -27,7 +30,19 @@ impl Receiver {
     ) -> Self {
         // SAFETY: the caller's promise.
         unsafe { fill.produce(frames) };
-        Self { umem, rx, fill, batch: Box::new([FrameDesc::default(); RECEIVE_BATCH]), carried: 0 }
+        let (batch, refill_at) = (
+            Box::new([FrameDesc::default(); RECEIVE_BATCH]),
+            (frames.len() / 16).min(RECEIVE_BATCH),
+        );
+        Self {
+            umem,
+            rx,
+            fill,
+            batch,
+            carried: 0,
+            spent: Vec::with_capacity(2 * RECEIVE_BATCH),
+            refill_at,
+        }
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
@@ -62,9 +77,13 @@ impl Receiver {
                         .map_or(&[][..], |buffer| unsafe { self.umem.data(buffer) }.contents())
                 })));
             }
-            // SAFETY: these came from this socket, and nothing refers to them any more. The ring
-            // has a place for every receive buffer, so all of them fit.
-            unsafe { self.fill.produce(&self.batch[..whole]) };
+            self.spent.extend_from_slice(&self.batch[..whole]);
+            if self.spent.len() >= self.refill_at {
+                // SAFETY: these came from this socket, and nothing refers to them any more. The
+                // ring has a place for every receive buffer, so all of them fit.
+                unsafe { self.fill.produce(&self.spent) };
+                self.spent.clear();
+            }
             self.batch.copy_within(whole..filled, 0);
             self.carried = filled - whole;
         }
