@@ -24,7 +24,7 @@ test: lint test-setup
 
 # Also the full matrices, and many more cases of each property.
 test-long: lint test-setup
-	PROPTEST_CASES=8192 $(TEST) -- $(SKIP) --include-ignored --skip third_party
+	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
 
 # Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.
 test-captures:

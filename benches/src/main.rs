@@ -16,7 +16,7 @@ struct Args {
     #[arg(default_value = "")]
     filter: String,
     /// Runs of each benchmark and its baseline, in alternation
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// The command under test
     #[arg(long, default_value = "target/release/anyrdma")]

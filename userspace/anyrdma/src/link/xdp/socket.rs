@@ -52,12 +52,21 @@ pub(super) fn open(
         .bind_flags(flags)
         .build();
     let interface = interface.parse().map_err(os_error)?;
-    // SAFETY: the hazard is libxdp detaching its own program twice, and it loads none here.
-    let (tx, rx, rings) =
-        unsafe { Socket::new(config, &umem, &interface, queue) }.map_err(os_error)?;
-    // libxdp omits this, and a child program would keep the queue bound after we are gone.
-    // SAFETY: `rx` keeps the descriptor open for longer than this call.
-    fcntl_setfd(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) }, FdFlags::CLOEXEC)?;
+    let bind = || {
+        // SAFETY: the hazard is libxdp detaching its own program twice, and it loads none here.
+        let (tx, rx, rings) =
+            unsafe { Socket::new(config, &umem, &interface, queue) }.map_err(os_error)?;
+        // libxdp omits this, and a child program would keep the queue bound after we are gone.
+        // SAFETY: `rx` keeps the descriptor open for longer than this call.
+        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) }, FdFlags::CLOEXEC)?;
+        Ok::<_, io::Error>((tx, rx, rings))
+    };
+    let (mut tx, rx, rings) = bind()?;
+    // In copy mode the kernel receives on one core and sends on another. With one socket for both,
+    // its state would move between them for every packet.
+    if queue == 0 && shape.mode != XdpMode::ZeroCopy {
+        (tx, ..) = bind()?;
+    }
     let (fill, completions) =
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
     // SAFETY: all rings and frames are this UMEM's, and each frame goes to one owner.
