@@ -44,13 +44,14 @@ impl RoundRobin {
         Some((index, if self.len() == 1 { u32::MAX } else { deficit as u32 }))
     }
 
-    /// The current connection has sent `bytes`, at most a quantum.
+    /// The current connection has sent `bytes`.
     #[inline]
     pub(crate) fn charge(&mut self, bytes: u32) {
         if let Some((_, deficit)) = self.ready.front_mut() {
-            *deficit -= bytes as i32;
+            *deficit = deficit.saturating_sub_unsigned(bytes);
             if *deficit <= 0 {
-                *deficit += QUANTUM;
+                // One that was alone may have overdrawn by many turns, at nobody's expense.
+                *deficit = *deficit % QUANTUM + QUANTUM;
                 self.pass();
             }
         }

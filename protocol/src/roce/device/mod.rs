@@ -264,7 +264,8 @@ impl Device {
     pub fn post_send(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<bool, Error> {
         let entry = find(&mut self.queue_pairs, qpn).ok_or(UNKNOWN_QP)?;
         let is_alone = entry.queue_pair.post_send(&mut self.shared, request)?;
-        self.settle(qpn.index().into());
+        self.ready.wake(qpn.index().into());
+        self.fail_overrun_users();
         Ok(is_alone)
     }
 

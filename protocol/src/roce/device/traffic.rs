@@ -101,16 +101,22 @@ impl Device {
                 self.ready.rest();
                 continue;
             };
-            match entry.queue_pair.poll_transmit(now, &mut self.shared, allowance, outlet) {
-                Step::Sent(cost) => {
-                    (sent, blocked) = (sent + 1, 0);
-                    if entry.queue_pair.wants_turn() {
-                        self.ready.charge(cost)
-                    } else {
-                        self.ready.rest()
-                    }
-                }
-                Step::Idle => self.ready.rest(),
+            let (mut step, mut spent) = (Step::Sent(0), 0);
+            while sent < budget && spent < allowance {
+                step = entry.queue_pair.poll_transmit(
+                    now,
+                    &mut self.shared,
+                    allowance - spent,
+                    outlet,
+                );
+                let Step::Sent(cost) = step else { break };
+                (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
+            }
+            match step {
+                Step::Sent(_) if entry.queue_pair.wants_turn() => self.ready.charge(spent),
+                Step::Sent(_) | Step::Idle => self.ready.rest(),
+                // It keeps its place if it got to send, because then its link has only just filled.
+                Step::Blocked if spent > 0 => self.ready.charge(spent),
                 Step::Blocked => {
                     blocked += 1;
                     self.ready.pass();

@@ -1,5 +1,6 @@
 //! The end that posts the work and keeps the time.
 
+use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,9 @@ use super::control::{Control, Message};
 use super::plan::RECEIVES;
 use super::report::{Transport, counted};
 use super::{Operation, Plan, Report, pattern};
+
+/// The most messages per completion.
+const SIGNAL_INTERVAL: u64 = 32;
 
 /// Runs `plan` against the server at the other end of `stream`.
 pub(crate) fn measure(
@@ -155,23 +159,28 @@ impl<'a> Client<'a> {
     /// Keeps the queue full until message `limit` or time `end`, and lets it drain. At least one
     /// message is sent.
     fn pump(&mut self, limit: u64, end: Instant) -> Result<()> {
-        let (depth, first) = (u64::from(self.plan.depth()), self.messages);
-        let mut posted_at = std::collections::VecDeque::with_capacity(depth as usize);
-        let mut batch = [Completion::default(); 64];
-        let start = Instant::now();
-        let (mut now, mut last_progress) = (start, start);
+        let depth = u64::from(self.plan.depth());
+        // The messages that will complete, and when each was posted.
+        let mut signalled = VecDeque::with_capacity(depth as usize);
+        let mut batch = [Completion::default(); 16];
+        let (start, first) = (Instant::now(), self.messages);
+        let (mut now, mut last_progress, mut posted) = (start, start, first);
         loop {
-            let mut next = self.messages + posted_at.len() as u64;
-            while next < limit.min(self.messages + depth) && (now < end || next == first) {
+            let due =
+                if now < end { limit.min(self.messages + depth) } else { posted.max(first + 1) };
+            for nth in posted..due {
                 if self.plan.is_ping_pong() {
-                    self.qp.receive(0, self.sink.slice(self.plan.slot(next)))?;
+                    self.qp.receive(0, self.sink.slice(self.plan.slot(nth)))?;
                 }
-                // Under load, one reading of the clock serves a whole batch.
-                posted_at.push_back(if self.plan.latency { Instant::now() } else { now });
-                self.post(next)?;
-                next += 1;
+                // One completion tells of all the messages before it.
+                let completes = nth + 1 == due || nth.is_multiple_of(SIGNAL_INTERVAL);
+                if completes {
+                    signalled.push_back((nth, Instant::now()));
+                }
+                self.post(nth, completes)?;
             }
-            if posted_at.is_empty() {
+            posted = due;
+            if signalled.is_empty() {
                 self.busy += now - start;
                 return Ok(());
             }
@@ -179,11 +188,10 @@ impl<'a> Client<'a> {
             now = Instant::now();
             for completion in finished {
                 self.completions.check(completion)?;
-                let Some(posted_at) = posted_at.pop_front() else {
-                    return Err(self.control.confused());
-                };
+                let (nth, posted_at) =
+                    signalled.pop_front().ok_or_else(|| self.control.confused())?;
                 self.round_trips.saturating_record((now - posted_at).as_nanos() as u64);
-                (self.messages, last_progress) = (self.messages + 1, now);
+                (self.messages, last_progress) = (nth + 1, now);
             }
             if finished.is_empty() {
                 self.check_server(now - last_progress)?;
@@ -192,23 +200,21 @@ impl<'a> Client<'a> {
     }
 
     #[inline]
-    fn post(&self, nth: u64) -> anyrdma::Result<()> {
+    fn post(&self, nth: u64, completes: bool) -> anyrdma::Result<()> {
         let slot = self.plan.slot(nth);
-        let (source, sink, remote) = (
-            self.source.slice(slot.clone()),
-            self.sink.slice(slot.clone()),
-            self.remote.at(slot.start as u64),
-        );
-        match self.plan.operation {
-            Operation::Write => self.qp.post(Request::write(source, remote)),
-            Operation::Read => self.qp.post(Request::read(sink, remote)),
-            Operation::Atomic => self.qp.post(Request::fetch_add(sink, self.remote, 1)),
-            // The round trip ends when the echo arrives, so only that completes.
-            Operation::Send if self.plan.latency => {
-                self.qp.post(Request::send(source).unsignalled())
-            }
-            Operation::Send => self.qp.post(Request::send(source)),
-        }
+        let remote = self.remote.at(slot.start as u64);
+        let request = match self.plan.operation {
+            Operation::Write => Request::write(self.source.slice(slot), remote),
+            Operation::Read => Request::read(self.sink.slice(slot), remote),
+            Operation::Atomic => Request::fetch_add(self.sink.slice(slot), self.remote, 1),
+            Operation::Send => Request::send(self.source.slice(slot)),
+        };
+        // A ping completes when its echo arrives.
+        self.qp.post(if completes && !self.plan.is_ping_pong() {
+            request
+        } else {
+            request.unsignalled()
+        })
     }
 
     /// The transport notices a peer that stops acknowledging. This notices one that stops serving.
