@@ -40,7 +40,7 @@ endif
 
 $(GUEST): netns-tests/guest/rxe-guest
 	scripts/packages guest
-	$< prepare || { $(SUDO) apt-get -qq update && $< prepare; } || { \
+	@$< prepare || { $(SUDO) apt-get -qq update && $< prepare; } || { \
 	  echo '*** This host offers no kernel package with Soft-RoCE. To leave those tests out: make test SOFT_ROCE=0 ***'; \
 	  exit 1; }
 

@@ -19,23 +19,23 @@ fn a_region_dropped_in_flight_stays_until_its_work_is_done() {
     let pair = pair();
     let (a, b) = connect(&open(&pair.a), &open(&pair.b), |_| {});
     let bytes = random_bytes(1 << 20, 1);
-    // Far larger than anything else that this process maps, so that its middle is never reused.
-    let mut source = a.domain.region(8 << 30, Access::empty()).unwrap();
+    // Addresses are reused from the top down, and nothing else here maps enough to reach its start.
+    let mut source = a.domain.region(3 << 30, Access::empty()).unwrap();
     let memory = source.bytes_mut().unwrap();
     memory[..bytes.len()].copy_from_slice(&bytes);
-    let middle = memory.as_ptr().addr() + (4 << 30);
+    let start = memory.as_ptr().addr();
 
     // With no receive posted, the SEND cannot finish yet.
     a.qp.post(Request::send(source.slice(..bytes.len()))).unwrap();
     assert!(source.bytes_mut().is_none());
     drop(source);
-    assert!(is_mapped(middle));
+    assert!(is_mapped(start));
 
     let sink = b.region(&vec![0; bytes.len()]);
     b.qp.receive(0, &sink).unwrap();
     a.wait();
     assert!(sink.to_vec() == bytes);
-    assert!(!is_mapped(middle));
+    assert!(!is_mapped(start));
 }
 
 #[test]

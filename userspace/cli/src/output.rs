@@ -19,7 +19,8 @@ pub(crate) fn line(text: impl Display) -> Result<()> {
 
 /// A line on stderr. If that cannot be written, there is nowhere left to say so.
 pub(crate) fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    // In one write, so that a script that waits for the line never sees half of it.
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
 pub(crate) fn json(value: &impl serde::Serialize) -> Result<()> {
