@@ -65,7 +65,11 @@ impl Switch {
 
     /// From now on, drops one RoCEv2 packet in a hundred.
     pub fn lose_one_percent(&self) {
-        self.drop_where("numgen inc mod 100 == 37");
+        // Not every hundredth: a resend of a hundred packets would lose the same one for ever.
+        let mut random = fastrand::Rng::with_seed(1);
+        let victims: Vec<_> =
+            (0..100).map(|block| (100 * block + random.u32(..100)).to_string()).collect();
+        self.drop_where(&format!("numgen inc mod 10000 {{ {} }}", victims.join(", ")));
     }
 
     /// Stops dropping, and returns how many packets were dropped.
