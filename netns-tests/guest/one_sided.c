@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CHECK(condition) ((condition) ? (void)0 : (printf("failed at line %d: %s\n", __LINE__, #condition), exit(1)))
+#define CHECK(condition) ((condition) ? (void)0 : (printf("failed at line %d (%m): %s\n", __LINE__, #condition), exit(1)))
 
 enum { AREA = 300001, IMMEDIATE = 0x01020304, FIRST_PSN = 0xFFFF80, READS = 4 };
 

@@ -63,7 +63,9 @@ impl Guest {
             host.namespace.run(|| TcpListener::bind((host.ipv4, case.port()))).unwrap().unwrap()
         };
         let listeners = Case::all().map(listen).collect();
-        let script: Vec<_> = Case::all()
+        // Connecting a queue pair fails if the guest's kernel is slow to resolve its peer.
+        let greet = |us| format!("ping -c 1 -W 20 {us} || ping -c 1 -W 20 {us} || exit");
+        let cases: Vec<_> = Case::all()
             .map(|case| {
                 format!(
                     "echo 'case {0} starts'; {1}; echo \"case {0} ended with $?.\"",
@@ -72,6 +74,7 @@ impl Guest {
                 )
             })
             .collect();
+        let script = [&[host.ipv4, host.ipv6].map(greet)[..], &cases].concat();
         let mut boot =
             switch.namespace.command(concat!(env!("CARGO_MANIFEST_DIR"), "/guest/rxe-guest"));
         boot.args([
