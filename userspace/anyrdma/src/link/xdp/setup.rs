@@ -84,7 +84,7 @@ impl Attempt<'_> {
         let multi_buffer = self.interface.mtu > SINGLE_BUFFER_MTU;
         patiently(is_busy, || self.program.attach(self.interface.index, mode, multi_buffer))?;
         let shape = Shape { mode, multi_buffer, ring_frames: self.ring_frames };
-        // Locked memory is among those things, even that of the mode that we have just tried.
+        // Locked memory is freed late too, even that of the mode that we have just tried.
         let may_pass = |error: &io::Error| {
             is_busy(error)
                 || matches!(self.memlock_error(error), Some(Error::Memlock { needed_kib, limit_kib }) if needed_kib <= limit_kib)
