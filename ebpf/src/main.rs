@@ -1,4 +1,4 @@
-//! Steers RoCEv2 and UB packets addressed to this host into AF_XDP sockets.
+//! Steers the RoCEv2 and UB packets of one process into its AF_XDP sockets.
 //!
 //! Every other frame reaches the kernel untouched. All offsets are constants, because without
 //! CAP_PERFMON the verifier refuses a variable one.
@@ -11,7 +11,7 @@ mod verdict;
 use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::{map, xdp};
-use aya_ebpf::maps::{HashMap, PerCpuArray, XskMap};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray, XskMap};
 use aya_ebpf::programs::XdpContext;
 use aya_log_ebpf::debug;
 
@@ -31,6 +31,14 @@ type Address = [u32; 4];
 /// with a constant is far cheaper than a hash lookup.
 #[unsafe(no_mangle)]
 static FIRST_ADDRESS: Global<Address> = Global::new([0; 4]);
+
+/// The top byte of the process's queue pair numbers, which the loader sets.
+#[unsafe(no_mangle)]
+static SLOT: Global<u8> = Global::new(0);
+
+/// Whether the program runs in generic mode, which is known only once it is attached.
+#[map]
+static IS_GENERIC: Array<u8> = Array::with_max_entries(1, 0);
 
 /// One socket per receive queue. The loader sets the size.
 #[map]
@@ -76,7 +84,7 @@ fn is_ours(address: Address) -> bool {
     (a, b, c, d) == (e, f, g, h) || ADDRESSES.get_ptr([a, b, c, d]).is_some()
 }
 
-/// The destination address, if the frame is a whole UDP datagram for an RDMA port.
+/// The destination address, if the frame is a whole UDP datagram that our rings should get.
 #[inline(always)]
 fn rdma_destination(ctx: &XdpContext) -> Option<Address> {
     match load_u16(ctx, 12)? {
@@ -92,14 +100,14 @@ fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Ad
             // Neither protocol allows IP options or fragments.
             let plain = load::<u8>(ctx, ip)? == 0x45 && load_u16(ctx, ip + 6)? & 0x3FFF == 0;
 
-            (plain && is_rdma(load(ctx, ip + 9)?, load_u16(ctx, ip + 22)?)).then_some([
+            (plain && is_for_rings(ctx, load(ctx, ip + 9)?, ip + 20)?).then_some([
                 0,
                 0,
                 0xFFFF_u32.to_be(),
                 load(ctx, ip + 16)?,
             ])
         }
-        ETHERTYPE_IPV6 if is_rdma(load(ctx, ip + 6)?, load_u16(ctx, ip + 42)?) => Some([
+        ETHERTYPE_IPV6 if is_for_rings(ctx, load(ctx, ip + 6)?, ip + 40)? => Some([
             load(ctx, ip + 24)?,
             load(ctx, ip + 28)?,
             load(ctx, ip + 32)?,
@@ -109,9 +117,19 @@ fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Ad
     }
 }
 
+/// Other processes' packets, and those for queue pair 1, reach their UDP sockets.
 #[inline(always)]
-fn is_rdma(protocol: u8, port: u16) -> bool {
-    protocol == PROTOCOL_UDP && matches!(port, ROCE_PORT | UB_PORT)
+fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
+    Some(match (protocol, load_u16(ctx, udp + 2)?) {
+        (PROTOCOL_UDP, UB_PORT) => true,
+        (PROTOCOL_UDP, ROCE_PORT) => {
+            // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts
+            // come as one datagram that no ring takes, and its other packets must not overtake them.
+            let may_be_burst = load::<u16>(ctx, udp + 6)? != 0 && IS_GENERIC.get(0).is_some_and(|is| *is != 0);
+            !may_be_burst && load::<u8>(ctx, udp + 8 + 5)? == SLOT.load()
+        }
+        _ => false,
+    })
 }
 
 #[inline(always)]

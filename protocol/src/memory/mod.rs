@@ -4,11 +4,13 @@
 
 mod regions;
 mod spans;
+mod windows;
 
 pub(crate) use regions::Regions;
 pub use regions::{Denied, MAX_REGIONS, Registration};
 pub use spans::Source;
 pub(crate) use spans::{Span, scatter};
+pub use windows::{Binding, WindowKind};
 
 /// Opens a region to whoever knows it. The same key serves local and remote access.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,12 +32,14 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// Peers may run atomics on it.
         const REMOTE_ATOMIC = 8;
+        /// Windows may be bound to it.
+        const BIND = 16;
     }
 }
 
 impl Access {
     /// Every right that a peer can have.
-    pub const REMOTE: Self = Self::all().difference(Self::LOCAL_WRITE);
+    pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
 }
 
 /// A range of local registered memory, as a work request names it.
@@ -90,4 +94,9 @@ pub trait Memory {
 
     /// Applies `atomic` at `address`, a multiple of eight, and returns the value from before.
     fn atomic(&mut self, address: u64, atomic: Atomic) -> Result<u64, Fault>;
+
+    /// Copies `bytes` to `address`, a multiple of eight, so that nobody sees only some of them.
+    fn store(&mut self, address: u64, bytes: [u8; 8]) -> Result<(), Fault> {
+        self.write(address, &bytes)
+    }
 }

@@ -3,9 +3,10 @@
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::windows::{self, Window};
 use super::{Access, DomainId, Key, Segment, Span};
 
-/// The most regions on one device.
+/// The most regions on one device, and also the most windows.
 pub const MAX_REGIONS: usize = 1 << 20;
 
 /// A range of host memory to open to a protection domain.
@@ -36,12 +37,32 @@ pub enum Denied {
     /// The region was not registered for this operation.
     #[error("the region does not allow this operation")]
     Rights,
+    /// The window is bound and must not be, or the reverse, or is another queue pair's.
+    #[error("the window's kind or binding does not allow this")]
+    Window,
+}
+
+impl Registration {
+    /// The host address of `len` bytes at `address`, if they lie inside and `needs` is allowed.
+    #[inline]
+    pub(super) fn locate(&self, address: u64, len: u64, needs: Access) -> Result<u64, Denied> {
+        if !self.access.contains(needs) {
+            return Err(Denied::Rights);
+        }
+        let offset = address.checked_sub(self.address).ok_or(Denied::Bounds)?;
+        if offset > self.len || len > self.len - offset {
+            return Err(Denied::Bounds);
+        }
+        Ok(self.host_address + offset)
+    }
 }
 
 #[derive(Debug)]
-struct Region {
+pub(super) struct Region {
     key: Key,
-    registration: Registration,
+    pub(super) registration: Registration,
+    /// The windows that are bound to it. Each also counts as a pin.
+    windows: usize,
     state: State,
     /// Posted work that names the region. Its index is not reused while any remains.
     pins: usize,
@@ -60,6 +81,8 @@ enum State {
 pub(crate) struct Regions {
     regions: Slab<Region>,
     by_key: FxHashMap<Key, usize>,
+    /// By [`windows::number`].
+    pub(super) windows: FxHashMap<u32, Window>,
     released: Vec<Registration>,
     open_to_peers: usize,
 }
@@ -76,12 +99,43 @@ impl Regions {
         }
         // Zero is what a caller who forgot the key passes.
         let mut draws = std::iter::repeat_with(|| Key(draw_key())).take(64);
-        let key = draws.find(|key| key.0 != 0 && !self.by_key.contains_key(key))?;
-        self.open_to_peers += usize::from(registration.access.intersects(Access::REMOTE));
-        let (state, pins) = (State::Open, 0);
-        let index = self.regions.insert(Region { key, registration, state, pins });
-        self.by_key.insert(key, index);
+        let key = draws.find(|&key| {
+            key.0 != 0 && !self.has_key(key) && !self.windows.contains_key(&windows::number(key))
+        })?;
+        self.open(key, registration);
         Some(key)
+    }
+
+    fn open(&mut self, key: Key, registration: Registration) {
+        self.open_to_peers += usize::from(registration.access.intersects(Access::REMOTE));
+        let region = Region { key, registration, windows: 0, state: State::Open, pins: 0 };
+        self.by_key.insert(key, self.regions.insert(region));
+    }
+
+    pub(super) fn has_key(&self, key: Key) -> bool {
+        self.by_key.contains_key(&key)
+    }
+
+    /// Gives a key a new meaning. Posted work survives a change of rights, and no other.
+    pub(crate) fn replace(&mut self, key: Key, new: Registration) -> Result<(), Denied> {
+        let index = *self.by_key.get(&key).ok_or(Denied::Key)?;
+        let Region { registration: old, state, windows, .. } = &mut self.regions[index];
+        if *state != State::Open {
+            return Err(Denied::Key);
+        }
+        if *windows > 0 {
+            return Err(Denied::Window);
+        }
+        let place = |of: &Registration| (of.domain, of.address, of.host_address, of.len);
+        if place(old) == place(&new) {
+            self.open_to_peers -= usize::from(old.access.intersects(Access::REMOTE));
+            self.open_to_peers += usize::from(new.access.intersects(Access::REMOTE));
+            *old = new;
+        } else {
+            self.revoke(key);
+            self.open(key, new);
+        }
+        Ok(())
     }
 
     /// Kills the key. The region is never touched again.
@@ -110,7 +164,10 @@ impl Regions {
         let Region { state, pins, .. } = self.regions[index];
         if pins == 0 && state != State::Open {
             let region = self.regions.remove(index);
-            self.by_key.remove(&region.key);
+            // The key may have passed to a replacement.
+            if self.by_key.get(&region.key) == Some(&index) {
+                self.by_key.remove(&region.key);
+            }
             if state == State::Retiring {
                 self.released.push(region.registration);
             }
@@ -130,32 +187,47 @@ impl Regions {
         index.is_some_and(|&index| self.regions[index].pins > 0)
     }
 
+    pub(crate) fn has_windows(&self, key: Key) -> bool {
+        self.by_key.get(&key).is_some_and(|&index| self.regions[index].windows > 0)
+    }
+
+    /// The open region that `key` names in `domain`, with its index.
+    #[inline]
+    pub(super) fn find(&self, domain: DomainId, key: Key) -> Result<(u32, &Region), Denied> {
+        let index = *self.by_key.get(&key).ok_or(Denied::Key)?;
+        let region = &self.regions[index];
+        let is_reachable = region.registration.domain == domain && region.state == State::Open;
+        if is_reachable { Ok((index as u32, region)) } else { Err(Denied::Key) }
+    }
+
     /// Checks key, domain, rights and bounds, and finds the host memory that `segment` names.
     #[inline]
     pub(crate) fn resolve(
         &self,
         domain: DomainId,
-        segment: Segment,
+        Segment { address, len, key }: Segment,
         needs: Access,
     ) -> Result<Span, Denied> {
-        let index = *self.by_key.get(&segment.key).ok_or(Denied::Key)?;
-        let Region { registration: region, state, .. } = &self.regions[index];
-        if region.domain != domain || *state != State::Open {
-            return Err(Denied::Key);
-        }
-        if !region.access.contains(needs) {
-            return Err(Denied::Rights);
-        }
-        let offset = segment.address.checked_sub(region.address);
-        let offset = offset.ok_or(Denied::Bounds)?;
-        if offset > region.len || u64::from(segment.len) > region.len - offset {
-            return Err(Denied::Bounds);
-        }
-        Ok(Span {
-            host_address: region.host_address + offset,
-            len: segment.len,
-            region: index as u32,
-        })
+        let (index, region) = self.find(domain, key)?;
+        let host_address = region.registration.locate(address, len.into(), needs)?;
+        Ok(Span { host_address, len, region: index })
+    }
+
+    pub(super) fn is_open(&self, index: u32) -> bool {
+        self.regions[index as usize].state == State::Open
+    }
+
+    pub(super) fn attach_window(&mut self, index: u32) {
+        let region = &mut self.regions[index as usize];
+        (region.windows, region.pins) = (region.windows + 1, region.pins + 1);
+        self.open_to_peers += 1;
+    }
+
+    pub(super) fn detach_window(&mut self, index: u32) {
+        let region = &mut self.regions[index as usize];
+        (region.windows, region.pins) = (region.windows - 1, region.pins - 1);
+        self.open_to_peers -= 1;
+        self.remove_if_unused(index as usize);
     }
 
     #[inline]

@@ -114,6 +114,24 @@ pub enum Transition {
     Resume,
     /// From any state.
     Error,
+    /// No change of state, once past `Init`.
+    Adjust(Adjustment),
+}
+
+/// Changes to a queue pair that is connected. What is `None` stays.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Adjustment {
+    /// What the peer may ask for.
+    pub access: Option<Access>,
+    /// What a datagram must carry to be accepted.
+    pub q_key: Option<u32>,
+    /// How long the peer waits when no receive is posted.
+    pub rnr_delay: Option<RnrDelay>,
+    /// READs and atomics that the peer may have outstanding. It can only rise.
+    pub max_reads: Option<u8>,
+    /// All of these but the PSN. The send queue must be drained.
+    pub send: Option<SendSettings>,
 }
 
 /// The other end of a connection.
@@ -143,12 +161,22 @@ pub struct ReceiveSettings {
     pub rnr_delay: RnrDelay,
     /// DSCP in the upper six bits. The congestion algorithm decides the ECN bits.
     pub traffic_class: u8,
+    /// The most packets in flight, where the route allows another number than the device's.
+    pub max_window: Option<u32>,
 }
 
 impl ReceiveSettings {
     /// Settings that allow 16 READs, and an RNR wait of 640 us.
     pub fn new(peer: Option<Peer>, mtu: Mtu, psn: Psn) -> Self {
-        Self { peer, mtu, psn, max_reads: 16, rnr_delay: RnrDelay::from_code(12), traffic_class: 0 }
+        Self {
+            peer,
+            mtu,
+            psn,
+            max_reads: 16,
+            rnr_delay: RnrDelay::from_code(12),
+            traffic_class: 0,
+            max_window: None,
+        }
     }
 }
 
@@ -195,4 +223,12 @@ pub struct QpStatus {
     pub mtu: Option<Mtu>,
     /// The congestion window in packets, once an RC queue pair is ready to send.
     pub window: Option<u32>,
+    /// The PSN that the next posted request will get, once it is ready to send.
+    pub send_psn: Option<Psn>,
+    /// The PSN that an RC or UC queue pair expects next, once it is ready to receive.
+    pub receive_psn: Option<Psn>,
+    /// Whether it is in `SendDrain`, with a request still in progress.
+    pub is_draining: bool,
+    /// How many more requests its send queue takes.
+    pub send_room: u32,
 }

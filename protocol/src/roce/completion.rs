@@ -1,6 +1,7 @@
 //! What a device reports back: completions and events.
 
-use super::Failure;
+use super::{Failure, SrqId};
+use crate::memory::Key;
 use crate::wire::roce::Qpn;
 
 /// Names a completion queue.
@@ -27,6 +28,8 @@ pub struct Completion {
     pub source_qp: Option<Qpn>,
     /// Whether the sender marked a received message as solicited.
     pub solicited: bool,
+    /// The key of the window that a received message closed.
+    pub invalidated: Option<Key>,
 }
 
 /// The kind of request that completed.
@@ -44,6 +47,9 @@ pub enum CompletionKind {
     Receive,
     /// A receive that a WRITE with an immediate used up, without touching its buffer.
     ReceiveWrite,
+    AtomicWrite,
+    Bind,
+    Invalidate,
 }
 
 /// Whether a request worked. These are the verbs statuses; [`Failure`] gives the cause.
@@ -75,6 +81,17 @@ pub enum Status {
     RetryExceeded,
     /// The peer kept having no receive posted.
     RnrRetryExceeded,
+    /// A window could not be bound or invalidated.
+    Window,
+}
+
+/// Which completion makes an armed queue raise [`Event::Completed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trigger {
+    /// The next that is solicited, or a failure.
+    Solicited,
+    /// The next.
+    Any,
 }
 
 /// Something that happened outside any one request.
@@ -89,4 +106,10 @@ pub enum Event {
     Drained(Qpn),
     /// A completion found its queue full. The queue's users fail.
     Overrun(CqId),
+    /// A completion has reached an armed queue, which is armed no longer.
+    Completed(CqId),
+    /// A shared receive queue has fallen below its low-water mark, which is now off.
+    LowOnReceives(SrqId),
+    /// A queue pair that cannot send yet has had its first packet.
+    Established(Qpn),
 }

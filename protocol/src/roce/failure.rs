@@ -30,6 +30,9 @@ pub enum Error {
     /// A queue pair still uses the queue.
     #[error("a queue pair still uses the queue; destroy that first")]
     InUse,
+    /// A window is still bound to the region.
+    #[error("a memory window is still bound to the region; unbind or free that first")]
+    Bound,
     /// The policy works only between two ends that have agreed on an extension.
     #[error(
         "the {0} needs more than standard RoCE, which is all that this connection has; choose another"
@@ -89,7 +92,9 @@ pub enum Failure {
     #[error("a local buffer cannot be used: {0}")]
     LocalBuffer(Denied),
     /// Memory was deregistered or unmapped while a request used it.
-    #[error("a local buffer went away while in use; keep it until its request completes")]
+    #[error(
+        "registered memory was deregistered or unmapped while in use; keep it for as long as requests or peers need it"
+    )]
     LocalBufferGone,
     /// A posted request has a length that its operation does not allow.
     #[error(
@@ -117,6 +122,9 @@ pub enum Failure {
     /// One of its completion queues overflowed.
     #[error("{}", Error::Overrun)]
     Overrun,
+    /// A posted bind or invalidation was refused.
+    #[error("a memory window cannot be bound or invalidated: {0}")]
+    Window(Denied),
 }
 
 /// The rule that a request broke.
@@ -152,6 +160,7 @@ impl Failure {
             Self::RequestLength | Self::ReceiveTooSmall(_) => Status::LocalLength,
             Self::ReadsDisabled => Status::LocalOperation,
             Self::Denied(_) => Status::LocalAccess,
+            Self::Window(_) => Status::Window,
             Self::MtuMismatch { .. } | Self::InvalidRequest(_) | Self::Overrun => Status::Flushed,
         }
     }

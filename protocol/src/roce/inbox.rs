@@ -5,8 +5,8 @@
 use super::resources::{Context, Resources};
 use super::work_queue::{Work, WorkQueue};
 use super::{
-    Completion, CompletionKind, CqId, Error, Failure, Invalid, QpSpec, Receives, SrqId, Status,
-    limits,
+    Completion, CompletionKind, CqId, Error, Event, Failure, Invalid, QpSpec, Receives, SrqId,
+    Status, limits,
 };
 use crate::memory::{Access, Memory, Segment, Span, scatter};
 use crate::wire::Chunks;
@@ -109,11 +109,13 @@ impl Inbox {
         mtu: Mtu,
         memory: &mut impl Memory,
     ) -> Result<(), Refusal> {
-        let (position, target, immediate, is_write) = match packet.header.operation {
-            Operation::Send { position, immediate, invalidate: None } => {
-                (position, None, immediate, false)
+        let (position, target, immediate, invalidated, is_write) = match packet.header.operation {
+            Operation::Send { position, immediate, invalidate } => {
+                (position, None, immediate, invalidate, false)
             }
-            Operation::Write { position, target, immediate } => (position, target, immediate, true),
+            Operation::Write { position, target, immediate } => {
+                (position, target, immediate, None, true)
+            }
             _ => return Err(Invalid::Unsupported.into()),
         };
         let Partial { target, received } = match self.partial {
@@ -132,6 +134,7 @@ impl Inbox {
             Some(target) => write(cx, memory, target, received, packet.payload),
             None => self.fill(cx.shared, memory, received, packet.payload),
         };
+        let placed = placed.and_then(|()| invalidated.map_or(Ok(()), |key| cx.invalidate(key)));
         if let Err(failure) = placed {
             if uses_receive {
                 self.fail_held(cx.shared, cx.qpn, failure.status());
@@ -151,6 +154,7 @@ impl Inbox {
                     len,
                     immediate,
                     solicited,
+                    invalidated,
                     ..Completion::default()
                 },
             );
@@ -188,6 +192,11 @@ impl Inbox {
             let receive = queue.take().ok_or(Refusal::NotReady)?;
             self.held_spans.extend_from_slice(queue.spans(&receive));
             self.held = Some(receive);
+            if queue.has_just_run_low()
+                && let Queue::Shared(srq) = self.queue
+            {
+                shared.raise(Event::LowOnReceives(srq));
+            }
         }
         Ok(())
     }

@@ -8,6 +8,7 @@
 //! | In | `responder` (RC) or `unreliable`, then `inbox`, memory and a completion queue |
 
 mod attributes;
+pub mod cm;
 mod completion;
 mod counters;
 mod device;
@@ -24,10 +25,10 @@ mod unreliable;
 mod work_queue;
 
 pub use attributes::{
-    Capacity, Peer, QpSpec, QpStatus, ReceiveSettings, Receives, SendSettings, State, Transition,
-    limits,
+    Adjustment, Capacity, Peer, QpSpec, QpStatus, ReceiveSettings, Receives, SendSettings, State,
+    Transition, limits,
 };
-pub use completion::{Completion, CompletionKind, CqId, Event, Status};
+pub use completion::{Completion, CompletionKind, CqId, Event, Status, Trigger};
 pub use counters::Counters;
 pub use device::Device;
 pub use failure::{Error, Failure, Invalid};

@@ -10,8 +10,8 @@ use super::responder::Responder;
 use super::send_queue::{Abort, SendQueue};
 use super::unreliable::{self, Streamer};
 use super::{
-    Error, Event, Failure, Incoming, Outlet, Peer, QpSpec, QpStatus, ReceiveSettings, Receives,
-    RouteId, SendRequest, SendSettings, State, Transition, limits,
+    Adjustment, Error, Event, Failure, Incoming, Outlet, Peer, QpSpec, QpStatus, ReceiveSettings,
+    Receives, RouteId, SendRequest, SendSettings, State, Transition, limits,
 };
 use crate::Instant;
 use crate::congestion::{LinkInfo, Needs};
@@ -55,6 +55,7 @@ pub(super) struct QueuePair {
     inbound: Inbound,
     /// Responses and requests take turns, so that neither starves the other.
     responses_first: bool,
+    has_received: bool,
 }
 
 impl QueuePair {
@@ -77,6 +78,7 @@ impl QueuePair {
             outbound: Outbound::Closed,
             inbound: Inbound::Closed,
             responses_first: false,
+            has_received: false,
             spec,
         })
     }
@@ -104,6 +106,15 @@ impl QueuePair {
                 Outbound::Reliable(requester) => Some(requester.window()),
                 _ => None,
             },
+            send_psn: (!matches!(self.outbound, Outbound::Closed))
+                .then(|| Psn::of(self.sends.next_sequence())),
+            receive_psn: match &self.inbound {
+                Inbound::Reliable(responder) => Some(Psn::of(responder.expected())),
+                Inbound::Connected { expected } => Some(*expected),
+                _ => None,
+            },
+            is_draining: self.state == State::SendDrain && !self.is_drained(),
+            send_room: self.spec.sends.depth - self.sends.len() as u32,
         }
     }
 
@@ -128,6 +139,10 @@ impl QueuePair {
             }
             (State::SendDrain | State::SendError, Transition::Resume) => self.set_draining(false),
             (_, Transition::Error) => self.fail(shared, None),
+            (State::Reset | State::Init | State::Error, Transition::Adjust(_)) => {
+                return Err(Error::State(self.state));
+            }
+            (_, Transition::Adjust(adjustment)) => self.adjust(&adjustment)?,
             (state, _) => return Err(Error::State(state)),
         }
         Ok(())
@@ -137,7 +152,7 @@ impl QueuePair {
         self.sends.clear(shared);
         self.inbox.clear(shared);
         (self.outbound, self.inbound) = (Outbound::Closed, Inbound::Closed);
-        (self.state, self.failure) = (State::Reset, None);
+        (self.state, self.failure, self.has_received) = (State::Reset, None, false);
     }
 
     fn open_inbound(&mut self, settings: &ReceiveSettings) -> Result<(), Error> {
@@ -185,6 +200,28 @@ impl QueuePair {
             Outbound::Unreliable(Streamer::default())
         };
         self.state = State::ReadyToSend;
+        Ok(())
+    }
+
+    fn adjust(&mut self, change: &Adjustment) -> Result<(), Error> {
+        let reads = change.max_reads.max(change.send.map(|send| send.max_reads));
+        Error::check_limit("outstanding READs", reads.unwrap_or(0), limits::READS)?;
+        if let Some(settings) = &change.send {
+            if !self.is_drained() {
+                return Err(Error::Argument(
+                    "timeouts, retries and READ limits change only once the send queue has drained",
+                ));
+            }
+            if let Outbound::Reliable(requester) = &mut self.outbound {
+                requester.adjust(settings);
+            }
+        }
+        self.access = change.access.unwrap_or(self.access);
+        self.q_key = change.q_key.unwrap_or(self.q_key);
+        if let Inbound::Reliable(responder) = &mut self.inbound {
+            responder.rnr_delay = change.rnr_delay.unwrap_or(responder.rnr_delay);
+            responder.allow_fetches(change.max_reads.unwrap_or(0));
+        }
         Ok(())
     }
 
@@ -315,6 +352,12 @@ impl QueuePair {
         incoming: &Incoming<'_>,
         memory: &mut impl Memory,
     ) {
+        if self.state == State::ReadyToReceive
+            && self.spec.service != Service::Ud
+            && !std::mem::replace(&mut self.has_received, true)
+        {
+            shared.raise(Event::Established(self.qpn));
+        }
         let (packet, mtu, was_drained) = (&incoming.packet, self.flow.mtu, self.is_drained());
         let cx = &mut self.context(now, shared);
         let operation = &packet.header.operation;
@@ -350,12 +393,25 @@ impl QueuePair {
     /// Whether it is worth a turn. The window may still hold it back.
     #[inline]
     pub(super) fn wants_turn(&self) -> bool {
-        let has_request = match &self.outbound {
+        self.has_request() || self.owes_response()
+    }
+
+    #[inline]
+    pub(super) fn has_request(&self) -> bool {
+        match &self.outbound {
             Outbound::Reliable(requester) => requester.has_unsent(&self.sends),
             Outbound::Unreliable(_) => self.sends.len() > 0,
             Outbound::Closed => false,
-        };
-        has_request || self.owes_response()
+        }
+    }
+
+    /// The packets that it may have waiting in the peer's receive buffer.
+    #[inline]
+    pub(super) fn flight(&self) -> u32 {
+        match &self.outbound {
+            Outbound::Reliable(requester) => requester.timed_flight(),
+            _ => 0,
+        }
     }
 
     #[inline]
@@ -394,6 +450,12 @@ impl QueuePair {
     ) -> Step {
         let was_drained = self.is_drained();
         let cx = &mut self.context(now, shared);
+        if self.state == State::ReadyToSend
+            && let Err(abort) = self.sends.run_local(cx)
+        {
+            self.abort(shared, abort);
+            return Step::Idle;
+        }
         let step = match &mut self.outbound {
             Outbound::Reliable(requester) => {
                 requester.poll_transmit(cx, &self.sends, &self.flow, allowance, outlet)

@@ -1,7 +1,7 @@
 //! What can be posted to a send queue.
 
 use super::RouteId;
-use crate::memory::{Atomic, Key, Segment};
+use crate::memory::{Atomic, Binding, Key, Segment};
 use crate::wire::roce::Qpn;
 
 /// One piece of work for a send queue.
@@ -44,13 +44,32 @@ pub enum Verb {
     Read(Remote),
     /// Changes eight bytes of the peer's memory, and returns their old value. For RC.
     Atomic(Remote, Atomic),
+    /// Like `Send`, and closes the peer's window with this key. For RC.
+    SendInvalidate(Key),
+    /// Stores eight aligned bytes in the peer's memory in one step. For RC.
+    AtomicWrite(Remote),
+    /// Opens or moves one of our windows, once all earlier requests have finished. For RC and UC.
+    Bind(Binding),
+    /// Closes one of our windows, once all earlier requests have finished. For RC and UC.
+    Invalidate(Key),
 }
 
 impl Verb {
-    /// Whether data comes back, so that only its own response completes it.
+    /// Whether only its own response completes it.
     #[inline]
     pub(super) fn fetches(&self) -> bool {
+        self.returns_data() || matches!(self, Self::AtomicWrite(_))
+    }
+
+    #[inline]
+    pub(super) fn returns_data(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
+    }
+
+    /// Whether it sends nothing, and so has no sequence number.
+    #[inline]
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Invalidate(_))
     }
 }
 

@@ -70,6 +70,21 @@ impl Requester {
         self.ledger.window()
     }
 
+    /// The packets in flight that a timer will write off, should the peer have gone.
+    #[inline]
+    pub(super) fn timed_flight(&self) -> u32 {
+        self.timer.deadline().map_or(0, |_| self.ledger.flight().packets)
+    }
+
+    /// Takes new limits. Nothing may be in flight.
+    pub(super) fn adjust(&mut self, settings: &SendSettings) {
+        self.timer = RetryTimer::new(settings.timeout);
+        self.retries = Retries::new(Some(settings.retries));
+        self.rnr_retries = Retries::new(settings.rnr_retries);
+        self.max_fetches = settings.max_reads.into();
+        self.fetches.reserve(self.max_fetches);
+    }
+
     #[inline]
     pub(super) fn has_unsent(&self, queue: &SendQueue) -> bool {
         self.cursor < queue.len()
@@ -94,15 +109,18 @@ impl Requester {
         request.detail.first < self.ledger.fresh()
     }
 
-    /// Whether a fence or a drain keeps `request` from sending its next packet.
+    /// Whether a fence or a drain keeps `request` from sending its next packet, or it has none.
     #[inline]
     fn is_held(&self, request: &Request) -> bool {
         let is_fenced = request.detail.flags.contains(Flags::FENCE)
             && self.ledger.next() == request.detail.first;
-        (is_fenced && !self.fetches.is_empty()) || (self.draining && !self.has_started(request))
+        (is_fenced && !self.fetches.is_empty())
+            || (self.draining && !self.has_started(request))
+            || request.detail.verb.is_local()
     }
 
-    /// Sends one packet. The queue pair's turn ends once it has spent `allowance`.
+    /// Sends one packet. The queue pair's turn ends once it has spent `allowance`. With none at
+    /// all, it sends only if that is the way to get an ACK for what is in flight.
     #[inline]
     pub(super) fn poll_transmit(
         &mut self,
@@ -122,7 +140,10 @@ impl Requester {
             // The requests before it are sound, so they finish first.
             return if index == 0 { Err(Abort::at(0, failure)) } else { Ok(Step::Idle) };
         }
-        if (fetches && self.fetches.len() == self.max_fetches) || !self.may_send(cx.now) {
+        if (fetches && self.fetches.len() == self.max_fetches)
+            || (allowance == 0 && self.unanswered_run == 0)
+            || !self.may_send(cx.now)
+        {
             return Ok(Step::Idle);
         }
         if !outlet.has_room(flow.peer.route) {
@@ -280,11 +301,12 @@ impl Requester {
         let bad_response = Abort::at(0, Failure::BadResponse);
         let request = queue.get(0).ok_or(bad_response)?;
         let (offset, len) = queue.extent(request, sequence, 1);
-        let matches = matches!(
-            (request.detail.verb, is_atomic),
-            (Verb::Read(_), false) | (Verb::Atomic(..), true)
-        );
-        if !matches || bytes.len() != len as usize {
+        let expected_len = match (request.detail.verb, is_atomic) {
+            (Verb::Read(_), false) | (Verb::Atomic(..), true) => len,
+            (Verb::AtomicWrite(_), false) => 0,
+            _ => return Err(bad_response),
+        };
+        if bytes.len() != expected_len as usize {
             return Err(bad_response);
         }
         let stored = queue.store(&cx.shared.regions, memory, request, offset, bytes);
@@ -322,7 +344,8 @@ impl Requester {
         if !self.ledger.on_ack(cx.now, end, timing, Feedback::default()) {
             return;
         }
-        while queue.get(0).is_some_and(|oldest| oldest.detail.end <= end) {
+        let is_done = |oldest: &Request| oldest.detail.end <= end && !oldest.detail.verb.is_local();
+        while queue.get(0).is_some_and(is_done) {
             queue.complete(cx.shared, cx.qpn, Status::Success);
             self.cursor = self.cursor.saturating_sub(1);
         }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::work_queue::WorkQueue;
-use super::{Completion, Counters, CqId, Event, Failure, limits};
+use super::{Completion, Counters, CqId, Event, Failure, Status, Trigger, limits};
 use crate::Instant;
-use crate::memory::{Access, DomainId, Regions, Segment, Span};
+use crate::memory::{Access, DomainId, Key, Regions, Segment, Span};
 use crate::wire::roce::{Qpn, Reth};
 
 /// Names a shared receive queue.
@@ -19,6 +19,7 @@ pub(super) struct CompletionQueue {
     pub(super) entries: VecDeque<Completion>,
     pub(super) capacity: usize,
     pub(super) overrun: bool,
+    pub(super) trigger: Option<Trigger>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +44,10 @@ impl Resources {
         }
         if queue.entries.len() < queue.capacity {
             queue.entries.push_back(completion);
+            let is_urgent = completion.solicited || completion.status != Status::Success;
+            if queue.trigger.take_if(|trigger| is_urgent || *trigger == Trigger::Any).is_some() {
+                self.raise(Event::Completed(cq));
+            }
         } else {
             (queue.overrun, self.new_overrun) = (true, true);
             self.raise(Event::Overrun(cq));
@@ -88,6 +93,12 @@ impl Context<'_> {
         }
         let segment =
             Segment { address: target.address.wrapping_add(offset.into()), len, key: target.key };
-        self.shared.regions.resolve(self.domain, segment, needs).map_err(Failure::Denied)
+        let span = self.shared.regions.resolve_for_peer(self.domain, self.qpn, segment, needs);
+        span.map_err(Failure::Denied)
+    }
+
+    /// Closes a window at the peer's request.
+    pub(super) fn invalidate(&mut self, key: Key) -> Result<(), Failure> {
+        self.shared.regions.invalidate(self.domain, key, Some(self.qpn)).map_err(Failure::Denied)
     }
 }

@@ -9,6 +9,17 @@ use super::{Failure, Invalid, Outlet, ReceiveSettings, limits};
 use crate::memory::{Access, Memory, Source};
 use crate::wire::roce::{Aeth, Mtu, Nak, Operation, Packet, Position, Reth, RnrDelay, Syndrome};
 
+/// What a fetch is answered with.
+#[derive(Clone, Copy, Debug)]
+enum Answer {
+    /// The target's bytes.
+    Data,
+    /// An atomic's result. It is replayed, because an atomic must never run twice.
+    Original(u64),
+    /// An empty READ response, as an atomic WRITE gets.
+    Nothing,
+}
+
 /// A READ or an atomic, remembered so that it can be answered again.
 #[derive(Clone, Copy, Debug)]
 struct Fetch {
@@ -16,8 +27,7 @@ struct Fetch {
     first: u64,
     end: u64,
     target: Reth,
-    /// An atomic's result. It is replayed, because an atomic must never run twice.
-    original: Option<u64>,
+    answer: Answer,
     msn: u32,
     /// The latest request for it was for `from..until`, of which `next..until` is still owed.
     from: u64,
@@ -39,7 +49,7 @@ pub(super) struct Responder {
     reply: Option<Syndrome>,
     /// `expected` has been NAKed. Later packets get no answer until it comes.
     refused: bool,
-    rnr_delay: RnrDelay,
+    pub(super) rnr_delay: RnrDelay,
 }
 
 impl Responder {
@@ -54,6 +64,15 @@ impl Responder {
             refused: false,
             rnr_delay: settings.rnr_delay,
         }
+    }
+
+    pub(super) fn expected(&self) -> u64 {
+        self.expected
+    }
+
+    /// Allows more READs and atomics. Allowing fewer could forget one that is still owed.
+    pub(super) fn allow_fetches(&mut self, max_reads: u8) {
+        self.max_fetches = self.max_fetches.max(max_reads.into());
     }
 
     /// After a failure, what is owed for earlier requests still goes out, and then the NAK.
@@ -120,17 +139,26 @@ impl Responder {
                 }
                 self.make_room_for_fetch(inbox)?;
                 cx.resolve(target, 0, target.len, Access::REMOTE_READ)?;
-                self.push_fetch(target, None, mtu);
+                self.push_fetch(target, Answer::Data, mtu);
             }
             Operation::Atomic { address, key, atomic } => {
                 self.make_room_for_fetch(inbox)?;
                 let target = Reth { address, key, len: 8 };
-                let span = cx.resolve(target, 0, 8, Access::REMOTE_ATOMIC)?;
-                if address % 8 != 0 || span.host_address % 8 != 0 {
-                    return Err(Invalid::Misaligned.into());
+                let word = resolve_word(cx, target, Access::REMOTE_ATOMIC)?;
+                self.push_fetch(target, Answer::Original(memory.atomic(word, atomic)?), mtu);
+            }
+            Operation::AtomicWrite(target) => {
+                self.make_room_for_fetch(inbox)?;
+                if (target.len, packet.payload.len()) != (8, 8) {
+                    return Err(Invalid::Length.into());
                 }
-                let original = memory.atomic(span.host_address, atomic)?;
-                self.push_fetch(target, Some(original), mtu);
+                let mut bytes = [0; 8];
+                bytes
+                    .iter_mut()
+                    .zip(packet.payload.parts().flatten())
+                    .for_each(|(to, from)| *to = *from);
+                memory.store(resolve_word(cx, target, Access::REMOTE_WRITE)?, bytes)?;
+                self.push_fetch(target, Answer::Nothing, mtu);
             }
             _ => {
                 inbox.accept(cx, packet, mtu, memory)?;
@@ -159,7 +187,7 @@ impl Responder {
         Ok(())
     }
 
-    fn push_fetch(&mut self, target: Reth, original: Option<u64>, mtu: Mtu) {
+    fn push_fetch(&mut self, target: Reth, answer: Answer, mtu: Mtu) {
         let first = self.expected;
         let end = first + u64::from(mtu.packets(target.len));
         (self.expected, self.msn) = (end, self.msn.wrapping_add(1));
@@ -167,7 +195,7 @@ impl Responder {
             first,
             end,
             target,
-            original,
+            answer,
             msn: self.msn,
             from: first,
             next: first,
@@ -180,7 +208,10 @@ impl Responder {
 
     /// Answers again without executing again. A request that matches nothing remembered is dropped.
     fn handle_duplicate(&mut self, sequence: u64, operation: &Operation, mtu: Mtu) {
-        if !matches!(operation, Operation::ReadRequest(_) | Operation::Atomic { .. }) {
+        if !matches!(
+            operation,
+            Operation::ReadRequest(_) | Operation::Atomic { .. } | Operation::AtomicWrite(_)
+        ) {
             self.reply.get_or_insert(Syndrome::ACK);
             return;
         }
@@ -189,9 +220,10 @@ impl Responder {
         else {
             return;
         };
-        let packets = match (*operation, fetch.original) {
-            (Operation::Atomic { .. }, Some(_)) => 1,
-            (Operation::ReadRequest(again), None) => {
+        let packets = match (*operation, fetch.answer) {
+            (Operation::Atomic { .. }, Answer::Original(_))
+            | (Operation::AtomicWrite(_), Answer::Nothing) => 1,
+            (Operation::ReadRequest(again), Answer::Data) => {
                 let offset = (sequence - fetch.first) as u32 * mtu.bytes();
                 let address = fetch.target.address.wrapping_add(offset.into());
                 if (again.key, again.address) != (fetch.target.key, address)
@@ -282,6 +314,16 @@ impl Responder {
     }
 }
 
+/// The host address of the eight aligned bytes that `target` names.
+fn resolve_word(cx: &Context<'_>, target: Reth, needs: Access) -> Result<u64, Failure> {
+    let word = cx.resolve(target, 0, 8, needs)?.host_address;
+    if (target.address | word).is_multiple_of(8) {
+        Ok(word)
+    } else {
+        Err(Invalid::Misaligned.into())
+    }
+}
+
 /// Memory is checked again for every packet, since its region may have gone in between.
 #[inline]
 fn respond(
@@ -291,8 +333,14 @@ fn respond(
     outlet: &mut impl Outlet,
 ) -> Result<Step, Failure> {
     let aeth = Aeth { syndrome: Syndrome::ACK, msn: fetch.msn };
-    if let Some(original) = fetch.original {
-        let operation = Operation::AtomicAcknowledge { aeth, original };
+    let bare = match fetch.answer {
+        Answer::Data => None,
+        Answer::Original(original) => Some(Operation::AtomicAcknowledge { aeth, original }),
+        Answer::Nothing => {
+            Some(Operation::ReadResponse { position: Position::Only, aeth: Some(aeth) })
+        }
+    };
+    if let Some(operation) = bare {
         return Ok(Step::send(outlet, &flow.packet(fetch.next, operation, Source::default()))?);
     }
     let offset = (fetch.next - fetch.first) as u32 * flow.mtu.bytes();

@@ -94,7 +94,9 @@ impl SendQueue {
         match (self.service, verb) {
             (Service::Ud, Verb::SendTo { .. })
             | (Service::Rc | Service::Uc, Verb::Send { .. } | Verb::Write { .. })
-            | (Service::Rc, Verb::Read(_) | Verb::Atomic(..)) => {}
+            | (Service::Rc | Service::Uc, Verb::Bind(_) | Verb::Invalidate(_))
+            | (Service::Rc, Verb::Read(_) | Verb::Atomic(..))
+            | (Service::Rc, Verb::SendInvalidate(_) | Verb::AtomicWrite(_)) => {}
             (Service::Ud, Verb::Send { .. }) => {
                 return Err(Error::Argument("a UD send needs a destination"));
             }
@@ -105,10 +107,10 @@ impl SendQueue {
         let regions = &mut shared.regions;
         let work = match data {
             Data::Segments(segments) => {
-                let needs = if verb.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+                let needs = if verb.returns_data() { Access::LOCAL_WRITE } else { Access::empty() };
                 self.queue.push(regions, id, segments, needs, detail)?
             }
-            Data::Inline(_) if verb.fetches() => {
+            Data::Inline(_) if verb.returns_data() => {
                 return Err(Error::Argument(
                     "a READ or atomic needs registered memory, not inline bytes",
                 ));
@@ -124,16 +126,40 @@ impl SendQueue {
         };
         let length_fits = match verb {
             Verb::SendTo { .. } => work.len <= self.mtu.bytes(),
-            Verb::Atomic(..) => work.len == 8,
+            Verb::Atomic(..) | Verb::AtomicWrite(_) => work.len == 8,
+            Verb::Bind(_) | Verb::Invalidate(_) => work.len == 0,
             _ => work.len <= limits::MESSAGE,
         };
         if !length_fits {
             work.flaw = Some(Failure::RequestLength);
         }
-        self.next_sequence += u64::from(self.mtu.packets(work.len));
+        if !verb.is_local() {
+            self.next_sequence += u64::from(self.mtu.packets(work.len));
+        }
         self.posted_bytes += u64::from(work.len);
         work.detail.end = self.next_sequence;
         shared.outstanding += 1;
+        Ok(())
+    }
+
+    pub(super) fn next_sequence(&self) -> u64 {
+        self.next_sequence
+    }
+
+    /// Runs the binds and invalidations that no earlier request holds up.
+    #[inline]
+    pub(super) fn run_local(&mut self, cx: &mut Context<'_>) -> Result<(), Abort> {
+        while let Some(request) = self.get(0).filter(|oldest| oldest.detail.verb.is_local()) {
+            let regions = &mut cx.shared.regions;
+            let outcome = match (request.flaw, request.detail.verb) {
+                (Some(flaw), _) => return Err(Abort::at(0, flaw)),
+                (_, Verb::Bind(binding)) => regions.bind(cx.domain, cx.qpn, &binding),
+                (_, Verb::Invalidate(key)) => regions.invalidate(cx.domain, key, None),
+                _ => Ok(()),
+            };
+            outcome.map_err(|denied| Abort::at(0, Failure::Window(denied)))?;
+            self.complete(cx.shared, cx.qpn, Status::Success);
+        }
         Ok(())
     }
 
@@ -190,9 +216,16 @@ impl SendQueue {
             Verb::Atomic(Remote { address, key }, atomic) => {
                 Operation::Atomic { address, key, atomic }
             }
+            Verb::SendInvalidate(key) => {
+                let invalidate = position.is_last().then_some(key);
+                Operation::Send { position, immediate: None, invalidate }
+            }
+            Verb::AtomicWrite(to) => Operation::AtomicWrite(reth(to, len)),
+            // Both senders leave these to `run_local`.
+            Verb::Bind(_) | Verb::Invalidate(_) => return Err(Fault),
         };
         let inline = &self.inline[(request.slot * self.max_inline) as usize..];
-        let payload = Source::new(inline, spans, offset, if verb.fetches() { 0 } else { len });
+        let payload = Source::new(inline, spans, offset, if verb.returns_data() { 0 } else { len });
         let mut packet = flow.packet(sequence, operation, payload);
         let uses_receive = !verb.fetches() && !matches!(verb, Verb::Write { immediate: None, .. });
         packet.header.bth.solicited =
@@ -226,7 +259,12 @@ impl SendQueue {
         shared.outstanding -= 1;
         if status != Status::Success || detail.flags.contains(Flags::SIGNALLED) {
             let kind = match detail.verb {
-                Verb::Send { .. } | Verb::SendTo { .. } => CompletionKind::Send,
+                Verb::Send { .. } | Verb::SendTo { .. } | Verb::SendInvalidate(_) => {
+                    CompletionKind::Send
+                }
+                Verb::AtomicWrite(_) => CompletionKind::AtomicWrite,
+                Verb::Bind(_) => CompletionKind::Bind,
+                Verb::Invalidate(_) => CompletionKind::Invalidate,
                 Verb::Write { .. } => CompletionKind::Write,
                 Verb::Read(_) => CompletionKind::Read,
                 Verb::Atomic(_, Atomic::FetchAdd(_)) => CompletionKind::FetchAdd,

@@ -24,6 +24,8 @@ pub(super) struct WorkQueue<T> {
     next_slot: u32,
     capacity: Capacity,
     domain: DomainId,
+    /// Fewer entries than this are worth one event.
+    pub(super) low_water: u32,
 }
 
 impl<T: Copy> WorkQueue<T> {
@@ -36,6 +38,7 @@ impl<T: Copy> WorkQueue<T> {
             next_slot: 0,
             capacity,
             domain,
+            low_water: 0,
         })
     }
 
@@ -111,6 +114,15 @@ impl<T: Copy> WorkQueue<T> {
 }
 
 impl WorkQueue<()> {
+    #[inline]
+    pub(super) fn has_just_run_low(&mut self) -> bool {
+        let is_low = self.len() < self.low_water as usize;
+        if is_low {
+            self.low_water = 0;
+        }
+        is_low
+    }
+
     #[inline]
     pub(super) fn push_receive(
         &mut self,

@@ -9,6 +9,7 @@ use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, U
 
 /// Where the IP header starts.
 pub(super) const IP: usize = Ethernet2Header::LEN;
+pub(super) const IPV4_ID: usize = IP + 4;
 const IPV4_END: usize = IP + Ipv4Header::MIN_LEN + UdpHeader::LEN;
 const IPV6_END: usize = IP + Ipv6Header::LEN + UdpHeader::LEN;
 const HOP_LIMIT: u8 = 64;
@@ -39,14 +40,19 @@ pub struct Marking {
 #[derive(Clone, Debug)]
 pub struct Envelope {
     masked: [u8; IPV6_END],
-    /// For IPv4, the checksum's sum over all but the type of service and the length.
+    /// For IPv4, the checksum's sum over all but the type of service, the length and the ID.
     ipv4_sum: Option<u16>,
+    addresses: (IpAddr, IpAddr),
 }
 
 impl Envelope {
+    /// The most that [`header_len`](Self::header_len) gives.
+    pub const MAX_LEN: usize = IPV6_END;
+
     /// Headers between two (MAC, IP) pairs, or `None` if their IP versions differ.
     pub fn new(from: ([u8; 6], IpAddr), to: ([u8; 6], IpAddr)) -> Option<Self> {
-        let (ether_type, ip, ipv4_sum) = match (from.1, to.1) {
+        let mut masked = [0; IPV6_END];
+        let (ether_type, ipv4_sum) = match (from.1, to.1) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 // With DF set the ID may be constant (RFC 6864), and a UDP receiver can predict 0.
                 let ip = Ipv4Header {
@@ -58,7 +64,8 @@ impl Envelope {
                     destination: to.octets(),
                     ..Default::default()
                 };
-                (EtherType::IPV4, ip.to_bytes().to_vec(), Some(!ip.calc_header_checksum()))
+                masked[IP..][..Ipv4Header::MIN_LEN].copy_from_slice(&ip.to_bytes());
+                (EtherType::IPV4, Some(!ip.calc_header_checksum()))
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
                 let ip = Ipv6Header {
@@ -67,16 +74,26 @@ impl Envelope {
                     destination: to.octets(),
                     ..Default::default()
                 };
-                (EtherType::IPV6, ip.to_bytes().to_vec(), None)
+                masked[IP..][..Ipv6Header::LEN].copy_from_slice(&ip.to_bytes());
+                (EtherType::IPV6, None)
             }
             _ => return None,
         };
         let ethernet = Ethernet2Header { source: from.0, destination: to.0, ether_type };
-        let mut masked = [0; IPV6_END];
         masked[..IP].copy_from_slice(&ethernet.to_bytes());
-        masked[IP..][..ip.len()].copy_from_slice(&ip);
-        mask(&mut masked[IP..][..ip.len() + UdpHeader::LEN]);
-        Some(Self { masked, ipv4_sum })
+        mask(&mut masked[IP..if ipv4_sum.is_some() { IPV4_END } else { IPV6_END }]);
+        Some(Self { masked, ipv4_sum, addresses: (from.1, to.1) })
+    }
+
+    /// The sender's and the recipient's IP address.
+    #[inline]
+    pub fn addresses(&self) -> (IpAddr, IpAddr) {
+        self.addresses
+    }
+
+    #[inline]
+    pub(super) fn is_ipv4(&self) -> bool {
+        self.ipv4_sum.is_some()
     }
 
     /// The bytes before the UDP payload.
@@ -107,13 +124,26 @@ impl Envelope {
         put(frame, udp + 4, (len - udp) as u16);
     }
 
+    /// Sets the ID, which is otherwise 0, and which IPv6 lacks.
+    #[inline]
+    pub(super) fn set_id(&self, frame: &mut [u8], id: u16) {
+        if self.is_ipv4() {
+            put(frame, IPV4_ID, id);
+        }
+    }
+
     /// Gives the masked fields their values. The UDP checksum is zero, as the ICRC does its job.
     #[inline]
     pub(super) fn unmask(&self, frame: &mut [u8], len: usize, traffic_class: u8) {
         if let Some(sum) = self.ipv4_sum {
-            let (sum, carry) = sum.overflowing_add((len - IP) as u16 + u16::from(traffic_class));
+            let id = u16::from_be_bytes([frame[IPV4_ID], frame[IPV4_ID + 1]]);
+            let sum =
+                [(len - IP) as u16, traffic_class.into(), id].into_iter().fold(sum, |sum, word| {
+                    let (sum, carry) = sum.overflowing_add(word);
+                    sum + u16::from(carry)
+                });
             (frame[IP + 1], frame[IP + 8]) = (traffic_class, HOP_LIMIT);
-            put(frame, IP + 10, !(sum + u16::from(carry)));
+            put(frame, IP + 10, !sum);
         } else {
             frame[IP..][..4]
                 .copy_from_slice(&(6 << 28 | u32::from(traffic_class) << 20).to_be_bytes());
@@ -142,6 +172,7 @@ mod tests {
             let (envelope, len, mut frame) =
                 (Envelope::new(from, to).unwrap(), random.usize(58..9000), [0; IPV4_END]);
             envelope.emit_masked(&mut frame, len, 1, 2);
+            envelope.set_id(&mut frame, random.u16(..));
             envelope.unmask(&mut frame, len, random.u8(..));
             let ip = Ipv4HeaderSlice::from_slice(&frame[IP..]).unwrap();
             assert_eq!(ip.header_checksum(), ip.to_header().calc_header_checksum());

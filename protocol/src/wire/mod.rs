@@ -1,6 +1,7 @@
 //! Bytes and their meaning: headers, and the invariant CRC (ICRC) that seals them.
 
 mod chunks;
+pub mod cm;
 mod envelope;
 pub mod ip;
 pub mod roce;

@@ -23,6 +23,9 @@ struct Recorder {
 
 impl Capture {
     pub(crate) fn create(path: &Path) -> Result<Self> {
+        let with_pid =
+            path.to_str().map(|text| text.replace("%p", &std::process::id().to_string()));
+        let path = with_pid.as_ref().map_or(path, Path::new);
         let header =
             PcapHeader { ts_resolution: PcapTsResolution::NanoSecond, ..PcapHeader::default() };
         let create = || {

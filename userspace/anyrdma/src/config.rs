@@ -9,7 +9,7 @@ use anyrdma_protocol::wire::roce::Mtu;
 use anyrdma_protocol::{congestion, multipath};
 use toml::de::{DeTable, DeValue};
 
-use crate::{Error, Result, XdpMode};
+use crate::{Error, GidLayout, Result, XdpMode};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -17,11 +17,13 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// The best that the interface and the process's privileges allow.
+    /// `xdp` where it is allowed and faster, which takes a NIC with native XDP, and else `udp`.
     #[default]
     Auto,
-    /// AF_XDP, or an error.
+    /// AF_XDP, or an error. Only if another anyrdma process has the interface's queues is it `udp`.
     Xdp,
+    /// Ordinary UDP sockets, which need no privilege.
+    Udp,
 }
 
 /// How to open an [`Endpoint`](crate::Endpoint). The fields are named like their settings.
@@ -32,7 +34,7 @@ pub struct Config {
     pub iface: Option<String>,
     /// The link.
     pub link: LinkChoice,
-    /// The XDP mode to insist on. By default, the fastest that works.
+    /// The XDP mode to insist on, which turns `auto` into `xdp`. By default, the fastest that works.
     pub xdp_mode: Option<XdpMode>,
     /// The congestion algorithm, as `NAME` or `NAME:KEY=VALUE,...`.
     pub cc: String,
@@ -47,7 +49,15 @@ pub struct Config {
     /// Whether the background thread spins. That answers one-sided operations sooner, but takes a
     /// core, and is far slower than sleeping when no core is spare.
     pub spin: bool,
-    /// A pcap file to record every packet in. An existing file is replaced.
+    /// The bytes of receive buffer for `udp`, which limit its window. By default, all that the
+    /// host grants, up to 8 MiB.
+    pub socket_buffer: Option<u32>,
+    /// The name by which verbs programs know the device: `anyrdma0` by default.
+    pub device: String,
+    /// Which address has which GID index.
+    pub gids: GidLayout,
+    /// A pcap file to record every packet in, with `%p` for the process ID. An existing file is
+    /// replaced.
     pub capture: Option<PathBuf>,
     /// The algorithms that `cc` can name. Register your own here.
     pub algorithms: congestion::Registry,
@@ -67,6 +77,9 @@ impl Default for Config {
             ring_frames: None,
             spin: false,
             capture: None,
+            socket_buffer: None,
+            device: "anyrdma0".to_owned(),
+            gids: GidLayout::default(),
             algorithms: congestion::Registry::default(),
             path_policies: multipath::Registry::default(),
         }
@@ -74,8 +87,20 @@ impl Default for Config {
 }
 
 impl Config {
-    const KEYS: [&str; 9] =
-        ["iface", "link", "xdp_mode", "cc", "paths", "mtu", "ring_frames", "spin", "capture"];
+    const KEYS: [&str; 12] = [
+        "iface",
+        "link",
+        "xdp_mode",
+        "cc",
+        "paths",
+        "mtu",
+        "ring_frames",
+        "spin",
+        "capture",
+        "socket_buffer",
+        "device",
+        "gids",
+    ];
 
     /// The defaults, overridden by `file` (or else `ANYRDMA_CONFIG`), then by `ANYRDMA_*` variables.
     pub fn load(file: Option<&Path>) -> Result<Self> {
@@ -126,10 +151,9 @@ impl Config {
                 self.link = match word.as_str() {
                     "auto" => LinkChoice::Auto,
                     "xdp" => LinkChoice::Xdp,
-                    "udp" | "shm" => {
-                        return Err(format!("this version has no {word} link; use xdp"));
-                    }
-                    _ => return Err(unknown("link", value, ["auto", "xdp"])),
+                    "udp" => LinkChoice::Udp,
+                    "shm" => return Err("this version has no shm link; use udp or xdp".to_owned()),
+                    _ => return Err(unknown("link", value, ["auto", "xdp", "udp"])),
                 }
             }
             "xdp_mode" => {
@@ -151,6 +175,22 @@ impl Config {
             }
             "ring_frames" if is_auto => self.ring_frames = None,
             "ring_frames" => self.ring_frames = Some(ring_frames(word.parse().ok())?),
+            "socket_buffer" if is_auto => self.socket_buffer = None,
+            "socket_buffer" => {
+                let bytes = word.parse().ok().filter(|bytes| (1 << 16..=1 << 30).contains(bytes));
+                self.socket_buffer = Some(
+                    bytes.ok_or_else(|| invalid("a number of bytes from 65536 to 1073741824"))?,
+                );
+            }
+            "device" => {
+                let name = value.trim();
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+                if !(1..64).contains(&name.len()) || !name.chars().all(is_plain) {
+                    return Err(invalid("1 to 63 letters, digits, _ or -"));
+                }
+                self.device = name.to_owned();
+            }
+            "gids" => self.gids = GidLayout::parse(&word)?,
             "spin" => {
                 self.spin = match word.as_str() {
                     "true" | "yes" | "on" | "1" => true,

@@ -1,10 +1,11 @@
 //! Errors. Each message names the cause and the fix, and stands on its own.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, io};
 
+use anyrdma_protocol::roce::cm::{Cause, Reason};
 use anyrdma_protocol::roce::{self, Completion, Failure};
 use anyrdma_protocol::wire::roce::{Mtu, PORT, Qpn};
 
@@ -53,6 +54,21 @@ pub enum Error {
         "nothing completed within {0:?}; check that the peer is running and has posted its side"
     )]
     Timeout(Duration),
+    /// UDP port 4791 cannot be had. Retrying helps once its holder has gone.
+    #[error("UDP port {PORT} {0}")]
+    Port(String),
+    /// Another listener has the address.
+    #[error("{0} is in use by another RDMA listener; stop that, or choose another port")]
+    AddressInUse(SocketAddr),
+    /// The server said no. Retrying helps once it listens.
+    #[error("{peer} refused the connection: {reason}")]
+    Rejected { peer: SocketAddr, reason: Reason, data: Vec<u8> },
+    /// Setting up a connection got no answer. Retrying helps once the network is mended.
+    #[error("cannot connect to {peer}: {cause}")]
+    Connect { peer: SocketAddr, cause: Cause },
+    /// The memory cannot be registered.
+    #[error("the memory at {address:#x} {problem}")]
+    Memory { address: u64, problem: &'static str },
     /// A system call failed.
     #[error("could not {action}: {cause}")]
     System { action: String, cause: io::Error },
@@ -96,6 +112,15 @@ pub struct QpFailure {
     pub cause: Option<Failure>,
     /// The failed completion that brought it to light, if one did.
     pub completion: Option<Completion>,
+}
+
+impl QpFailure {
+    #[cold]
+    pub(crate) fn of(device: &roce::Device, qpn: Qpn, completion: Option<Completion>) -> Self {
+        let status = device.query_qp(qpn).ok();
+        let peer = status.and_then(|status| status.peer).map(|peer| peer.ip);
+        Self { qpn, peer, cause: status.and_then(|status| status.failure), completion }
+    }
 }
 
 impl fmt::Display for QpFailure {

@@ -1,6 +1,6 @@
 //! RDMA on an ordinary Linux network interface.
 //!
-//! An [`Endpoint`] speaks RoCEv2 through XDP and AF_XDP, from inside your process. Posting and
+//! An [`Endpoint`] speaks RoCEv2 through AF_XDP or UDP sockets, from inside your process. Posting and
 //! polling drive it on the calling thread, and a sleeping thread takes over whenever they stop.
 //!
 //! ```no_run
@@ -19,27 +19,36 @@
 //! # }
 //! ```
 //!
-//! Handles may be shared between threads, and dropped in any order.
+//! Handles may be shared between threads, and dropped in any order. A forked child may drop those
+//! that it inherits and open an endpoint of its own, but using them there panics.
 
 mod api;
 mod capture;
 mod config;
 mod engine;
 mod error;
+mod fork;
+mod gids;
 mod host;
 mod link;
+mod lock;
 mod memory;
+pub mod raw;
+mod share;
 
 pub use anyrdma_protocol::memory::{Access, Key};
+pub use anyrdma_protocol::roce::cm::{Cause, Reason};
 pub use anyrdma_protocol::roce::{
     Completion, CompletionKind, Error as Refusal, Event, Failure, GRH_LEN, State, Status, limits,
 };
 pub use anyrdma_protocol::wire::roce::{Mtu, Psn, Qpn, RnrDelay, Service};
 pub use anyrdma_protocol::{congestion, multipath, plugin};
 pub use api::{
-    CompletionQueue, Counters, Data, Destination, Domain, Endpoint, QpAddress, QpOptions,
-    QueuePair, Region, RemoteRegion, Request, SharedReceiveQueue, Slice,
+    CompletionQueue, ConnectRequest, Connection, Counters, Data, Destination, Domain, Endpoint,
+    Listener, QpAddress, QpOptions, QueuePair, Region, RemoteRegion, Request, SharedReceiveQueue,
+    Slice,
 };
 pub use config::{Config, LinkChoice};
 pub use error::{Error, QpFailure, Result};
+pub use gids::GidLayout;
 pub use link::{LinkCounters, LinkKind, XdpMode};

@@ -1,11 +1,11 @@
-//! `anyrdma demo`: verified transfers between two new network namespaces.
+//! `anyrdma demo`: verified transfers between two endpoints, on the best stage that is allowed.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use anyrdma::{Config, Endpoint};
+use anyrdma::{Config, Endpoint, LinkChoice};
 use anyrdma_lab::{Pair, Wiring};
 
 use crate::endpoint_args::EndpointArgs;
@@ -31,33 +31,101 @@ pub(crate) struct Args {
     endpoint: EndpointArgs,
 }
 
-pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
-    let client_config = args.endpoint.resolve()?;
-    let mut wiring = Wiring::default();
-    wiring.interface = client_config.iface.clone().unwrap_or(wiring.interface);
-    wiring.mtu =
-        client_config.mtu.map_or(0, |mtu| mtu.bytes() + anyrdma::Mtu::OVERHEAD).max(wiring.mtu);
-    let pair = Pair::new(&wiring)?;
-    // The client's capture already has both directions.
-    let mut server_config: Config = client_config.clone();
-    server_config.capture = None;
-    let client = pair.a.namespace.run(|| Endpoint::open(&client_config))??;
-    let server = pair.b.namespace.run(|| Endpoint::open(&server_config))??;
+/// Two endpoints, in two new namespaces or else both on loopback.
+struct Stage {
+    pair: Option<Pair>,
+    client: Endpoint,
+    server: Endpoint,
+}
 
+impl Stage {
+    /// Unless a link was named: `xdp` between namespaces, or `udp` there, or `udp` on loopback.
+    fn build(config: &Config) -> Result<Self> {
+        let mut wiring = Wiring::default();
+        wiring.interface = config.iface.clone().unwrap_or(wiring.interface);
+        wiring.mtu =
+            config.mtu.map_or(0, |mtu| mtu.bytes() + anyrdma::Mtu::OVERHEAD).max(wiring.mtu);
+        let on = |link| {
+            let mut config = config.clone();
+            config.link = link;
+            config
+        };
+        if config.link == LinkChoice::Xdp || config.xdp_mode.is_some() {
+            return Self::open(Some(Pair::new(&wiring)?), config);
+        }
+        let is_privileged = anyrdma_lab::may_make_namespaces();
+        let pair = if is_privileged { Ok(()) } else { anyrdma_lab::enter_user_namespace() }
+            .and_then(|()| Pair::new(&wiring));
+        let pair = pair.inspect_err(|error| tracing::info!("using loopback, because {error}")).ok();
+        if pair.is_some() && is_privileged && config.link == LinkChoice::Auto {
+            match Self::open(pair.clone(), &on(LinkChoice::Xdp)) {
+                Ok(stage) => return Ok(stage),
+                Err(error) => tracing::info!("using udp, because {error}"),
+            }
+        }
+        let mut config = on(LinkChoice::Udp);
+        config.iface = Some(if pair.is_some() { wiring.interface } else { "lo".to_owned() });
+        Self::open(pair, &config)
+    }
+
+    fn open(pair: Option<Pair>, config: &Config) -> Result<Self> {
+        // The client's capture already has both directions.
+        let mut uncaptured = config.clone();
+        uncaptured.capture = None;
+        let (client, server) = match &pair {
+            Some(Pair { a, b }) => (
+                a.namespace.run(|| Endpoint::open(config))??,
+                b.namespace.run(|| Endpoint::open(&uncaptured))??,
+            ),
+            None => (Endpoint::open(config)?, Endpoint::open(&uncaptured)?),
+        };
+        Ok(Self { pair, client, server })
+    }
+
+    /// The client's and the server's end of a new TCP connection.
+    fn streams(&self) -> Result<(TcpStream, TcpStream)> {
+        let listener = match &self.pair {
+            Some(Pair { b, .. }) => b.namespace.run(|| TcpListener::bind((b.ipv4, 0)))?,
+            None => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)),
+        };
+        let listener = listener.context("could not listen")?;
+        let address = listener.local_addr()?;
+        let stream = match &self.pair {
+            Some(Pair { a, .. }) => a.namespace.run(|| perf::dial(address))?,
+            None => perf::dial(address),
+        };
+        Ok((stream?, listener.accept()?.0))
+    }
+
+    fn transfer(&self, plan: &Plan) -> Result<Report> {
+        let (stream, accepted) = self.streams()?;
+        thread::scope(|scope| {
+            // The client hears of any failure on this side, and reports it.
+            scope.spawn(|| {
+                perf::Session::greet(accepted).and_then(|session| session.serve(&self.server))
+            });
+            perf::measure(&self.client, stream, plan, RUN_TIME)
+        })
+    }
+}
+
+pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    let stage = Stage::build(&args.endpoint.resolve()?)?;
     if !json {
-        let link = client.links()[0];
+        let way = match &stage.pair {
+            Some(Pair { a, b }) => format!("from {} to {} across a veth pair", a.ipv4, b.ipv4),
+            None => "on loopback".to_owned(),
+        };
         output::line(format!(
-            "RoCEv2 from {} to {} across a veth pair: {link}, path MTU {}\n",
-            pair.a.ipv4,
-            pair.b.ipv4,
-            client.mtu()
+            "RoCEv2 {way}: {}, path MTU {}\n",
+            stage.client.links()[0],
+            stage.client.mtu()
         ))?;
         output::line(Report::HEADING)?;
     }
     let mut reports = Vec::new();
     for (operation, size, latency) in RUNS {
-        let report =
-            transfer(&pair, &client, &server, &Plan::new(operation, size, latency, true)?)?;
+        let report = stage.transfer(&Plan::new(operation, size, latency, true)?)?;
         if !json {
             output::line(&report)?;
         }
@@ -68,20 +136,4 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     } else {
         output::line("\nEvery byte was checked, and nothing is left behind.")
     }
-}
-
-fn transfer(pair: &Pair, client: &Endpoint, server: &Endpoint, plan: &Plan) -> Result<Report> {
-    let listener = pair
-        .b
-        .namespace
-        .run(|| TcpListener::bind((pair.b.ipv4, 0)))?
-        .context("could not listen")?;
-    let address: SocketAddr = listener.local_addr()?;
-    let stream = pair.a.namespace.run(|| perf::dial(address))??;
-    let (accepted, _) = listener.accept()?;
-    thread::scope(|scope| {
-        // The client hears of any failure on this side, and reports it.
-        scope.spawn(|| perf::Session::greet(accepted).and_then(|session| session.serve(server)));
-        perf::measure(client, stream, plan, RUN_TIME)
-    })
 }

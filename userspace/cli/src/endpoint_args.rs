@@ -1,6 +1,6 @@
 //! The flags of every command that opens an endpoint.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyrdma::Config;
 
@@ -11,7 +11,7 @@ pub(crate) struct EndpointArgs {
     /// The network interface [default: the one toward the peer, or the obvious one]
     #[arg(long, global = true, value_name = "NAME")]
     iface: Option<String>,
-    /// The link: auto or xdp [default: auto]
+    /// The link: auto, xdp or udp [default: auto]
     #[arg(long, global = true, value_name = "NAME")]
     link: Option<String>,
     /// Insist on an XDP mode: zero-copy, native or generic [default: the fastest that works]
@@ -26,9 +26,12 @@ pub(crate) struct EndpointArgs {
     /// The path MTU: 256, 512, 1024, 2048 or 4096 [default: the largest that fits]
     #[arg(long, global = true, value_name = "BYTES")]
     mtu: Option<String>,
-    /// Receive buffers per queue, a power of two [default: 1024]
+    /// Receive buffers per queue for xdp, a power of two [default: 1024]
     #[arg(long, global = true, value_name = "COUNT")]
     ring_frames: Option<String>,
+    /// The receive buffer for udp [default: all that the host grants, up to 8 MiB]
+    #[arg(long, global = true, value_name = "BYTES")]
+    socket_buffer: Option<String>,
     /// Have the background thread spin instead of sleeping; it needs a core of its own
     #[arg(long, global = true)]
     spin: bool,
@@ -42,7 +45,18 @@ pub(crate) struct EndpointArgs {
 
 impl EndpointArgs {
     pub(crate) fn resolve(&self) -> anyrdma::Result<Config> {
-        let mut config = Config::load(self.config.as_deref())?;
+        let mut config = Config::load(self.file())?;
+        self.given().try_for_each(|(key, value)| config.set(key, value))?;
+        config.capture = self.capture.clone().or(config.capture);
+        config.check().map(|()| config)
+    }
+
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
+    /// The settings that were given as text.
+    pub(crate) fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let flags = [
             ("iface", &self.iface),
             ("link", &self.link),
@@ -51,12 +65,9 @@ impl EndpointArgs {
             ("paths", &self.paths),
             ("mtu", &self.mtu),
             ("ring_frames", &self.ring_frames),
+            ("socket_buffer", &self.socket_buffer),
         ];
-        for (key, value) in flags {
-            value.iter().try_for_each(|value| config.set(key, value))?;
-        }
-        config.spin |= self.spin;
-        config.capture = self.capture.clone().or(config.capture);
-        config.check().map(|()| config)
+        let given = flags.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?)));
+        given.chain(self.spin.then_some(("spin", "true")))
     }
 }

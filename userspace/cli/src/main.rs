@@ -5,6 +5,7 @@ mod demo;
 mod endpoint_args;
 mod output;
 mod perf;
+mod run;
 
 use std::io;
 use std::process::ExitCode;
@@ -30,7 +31,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run verified transfers between two new network namespaces
+    /// Run an unmodified verbs program on our device, and exit with its status
+    Run(run::Args),
+    /// Run verified transfers on this host, in new network namespaces where that is allowed
     Demo(demo::Args),
     /// Measure throughput or latency between two hosts
     Perf(perf::Args),
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.verbose);
     let outcome = match cli.command {
+        Command::Run(args) => run::run(&args, cli.verbose),
         Command::Demo(args) => demo::run(&args, cli.json),
         Command::Perf(args) => perf::run(&args, cli.json),
         Command::Decode(args) => decode::run(&args, cli.json),
@@ -56,7 +60,8 @@ fn main() -> ExitCode {
             output::note(format_args!("anyrdma: {error:#}"));
             let is_usage = error.is::<Usage>()
                 || error.downcast_ref().is_some_and(anyrdma::Error::is_configuration);
-            ExitCode::from(if is_usage { 2 } else { 1 })
+            let usual = if is_usage { 2 } else { 1 };
+            ExitCode::from(error.downcast_ref().map_or(usual, run::NotStarted::status))
         }
         _ => ExitCode::SUCCESS,
     }

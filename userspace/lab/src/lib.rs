@@ -3,5 +3,5 @@
 mod namespace;
 mod pair;
 
-pub use namespace::{Error, Namespace};
+pub use namespace::{Error, Namespace, enter_user_namespace, may_make_namespaces};
 pub use pair::{Host, Pair, Wiring};

@@ -9,7 +9,11 @@ use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::process::{getegid, geteuid};
+use rustix::thread::{
+    CapabilitySet, LinkNameSpaceType, UnshareFlags, capabilities, move_into_link_name_space,
+    unshare_unsafe,
+};
 
 /// Why a namespace could not be made or set up.
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +22,9 @@ pub enum Error {
     /// The kernel refused.
     #[error("network namespaces need CAP_SYS_ADMIN ({0}); run this as root, with sudo")]
     Namespace(io::Error),
+    /// The kernel refused a user namespace.
+    #[error("this process may not have a user namespace ({0})")]
+    UserNamespace(io::Error),
     /// `ip` could not be started.
     #[error("could not run ip ({0}); install iproute2")]
     NoIproute(io::Error),
@@ -25,6 +32,28 @@ pub enum Error {
     #[error("ip {arguments}: {message}")]
     #[allow(missing_docs)]
     Ip { arguments: String, message: String },
+}
+
+/// Whether this process has the capabilities to make and wire namespaces.
+pub fn may_make_namespaces() -> bool {
+    capabilities(None).is_ok_and(|held| {
+        held.effective.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN)
+    })
+}
+
+/// Makes this process root of a new user namespace, where it may make network namespaces but not
+/// use XDP. It must have only one thread.
+pub fn enter_user_namespace() -> Result<(), Error> {
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let enter = || {
+        // SAFETY: the hazard is unsharing the file table, and this unshares only the user's identity.
+        unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
+        // Only as root there does `ip` keep the capabilities.
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+        std::fs::write("/proc/self/uid_map", format!("0 {user} 1"))
+    };
+    enter().map_err(Error::UserNamespace)
 }
 
 /// A network namespace, with its loopback interface up.

@@ -1,25 +1,22 @@
-//! An RDMA NIC without its wire. This file has its objects, and `traffic` has its packets.
+//! An RDMA NIC without its wire. This file has its queue pairs, and `traffic` has its packets.
 
+mod queues;
+mod regions;
 mod traffic;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use super::queue_pair::QueuePair;
-use super::resources::{CompletionQueue, Resources};
-use super::work_queue::WorkQueue;
-use super::{
-    Capacity, Completion, Counters, CqId, Error, Event, QpSpec, QpStatus, Receives, SendRequest,
-    SrqId, Transition, limits,
-};
+use super::resources::Resources;
+use super::{Counters, Error, Event, QpSpec, QpStatus, RouteId, SendRequest, Transition, limits};
 use crate::congestion::{FlowId, LinkInfo, Receivers};
-use crate::memory::{DomainId, Key, MAX_REGIONS, Registration, Segment};
-use crate::schedule::{RoundRobin, Timers};
+use crate::memory::Segment;
+use crate::schedule::{Lanes, RoundRobin, Seat, Timers};
 use crate::wire::roce::{Qpn, Service};
 
 const UNKNOWN_QP: Error = Error::Unknown("queue pair");
 const UNKNOWN_CQ: Error = Error::Unknown("completion queue");
-const UNKNOWN_SRQ: Error = Error::Unknown("shared receive queue");
 
 /// All queue pairs, queues and regions of one endpoint.
 ///
@@ -36,6 +33,8 @@ pub struct Device {
     shared: Resources,
     receivers: Receivers,
     ready: RoundRobin,
+    /// By route and slot, since every process of a peer has a receive buffer of its own.
+    lanes: Lanes<(RouteId, u8)>,
     timers: Timers,
     /// The queue pairs that owe an ACK or a NAK.
     replying: VecDeque<usize>,
@@ -45,6 +44,8 @@ struct Entry {
     queue_pair: QueuePair,
     /// Its congestion algorithm's receiver half.
     receiver: Option<usize>,
+    seat: Option<Seat>,
+    max_window: u32,
     is_replying: bool,
 }
 
@@ -60,6 +61,7 @@ impl Device {
             shared: Resources::default(),
             receivers: Receivers::default(),
             ready: RoundRobin::default(),
+            lanes: Lanes::new(),
             timers: Timers::default(),
             replying: VecDeque::new(),
         }
@@ -80,122 +82,6 @@ impl Device {
         self.shared.outstanding > 0
     }
 
-    /// Whether peers may reach any region.
-    pub fn is_open_to_peers(&self) -> bool {
-        self.shared.regions.is_open_to_peers()
-    }
-
-    /// Registers a region. Its key comes from `draw_key`, which peers must not be able to predict.
-    pub fn register(
-        &mut self,
-        registration: Registration,
-        draw_key: impl FnMut() -> u32,
-    ) -> Result<Key, Error> {
-        let key = self.shared.regions.insert(registration, draw_key);
-        key.ok_or(Error::Limit {
-            what: "memory regions",
-            asked: MAX_REGIONS as u64 + 1,
-            limit: MAX_REGIONS as u32,
-        })
-    }
-
-    /// Deregisters a region at once. Posted work that still needs it fails.
-    pub fn revoke(&mut self, key: Key) {
-        self.shared.regions.revoke(key);
-    }
-
-    /// Closes a region to peers and to new work, but lets posted work finish. Its memory must stay
-    /// until [`poll_released`](Self::poll_released) returns it.
-    pub fn retire(&mut self, key: Key) {
-        self.shared.regions.retire(key);
-    }
-
-    /// A retired region that will never be touched again.
-    #[inline]
-    pub fn poll_released(&mut self) -> Option<Registration> {
-        self.shared.regions.poll_released()
-    }
-
-    /// Whether unfinished work names the region.
-    pub fn is_in_use(&self, key: Key) -> bool {
-        self.shared.regions.is_pinned(key)
-    }
-
-    /// Creates a completion queue that holds `capacity` entries.
-    pub fn create_cq(&mut self, capacity: u32) -> Result<CqId, Error> {
-        let queues = &mut self.shared.completion_queues;
-        Error::check_limit("completion queue entries", capacity, limits::COMPLETIONS)?;
-        Error::check_limit("completion queues", queues.len() + 1, limits::QUEUES)?;
-        if capacity == 0 {
-            return Err(Error::Argument("a completion queue needs at least one entry"));
-        }
-        let capacity = capacity as usize;
-        Ok(CqId(queues.insert(CompletionQueue {
-            entries: VecDeque::with_capacity(capacity),
-            capacity,
-            overrun: false,
-        })))
-    }
-
-    /// Destroys a completion queue that no queue pair uses.
-    pub fn destroy_cq(&mut self, cq: CqId) -> Result<(), Error> {
-        self.check_unused(|spec| spec.send_cq == cq || spec.receive_cq == cq)?;
-        self.shared.completion_queues.try_remove(cq.0).map(drop).ok_or(UNKNOWN_CQ)
-    }
-
-    /// Moves the oldest completions to `out`, and says how many.
-    #[inline]
-    pub fn poll_cq(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize, Error> {
-        let queue = self.shared.completion_queues.get_mut(cq.0).ok_or(UNKNOWN_CQ)?;
-        if queue.entries.is_empty() {
-            return if queue.overrun { Err(Error::Overrun) } else { Ok(0) };
-        }
-        let count = out.len().min(queue.entries.len());
-        out.iter_mut().zip(queue.entries.drain(..count)).for_each(|(out, entry)| *out = entry);
-        Ok(count)
-    }
-
-    /// The completions that wait in a queue, oldest first.
-    #[inline]
-    pub fn peek_cq(&self, cq: CqId) -> impl Iterator<Item = &Completion> {
-        let queue = self.shared.completion_queues.get(cq.0);
-        queue.into_iter().flat_map(|queue| &queue.entries)
-    }
-
-    /// Creates a shared receive queue.
-    pub fn create_srq(&mut self, domain: DomainId, capacity: Capacity) -> Result<SrqId, Error> {
-        let queues = &mut self.shared.shared_queues;
-        Error::check_limit("shared receive queues", queues.len() + 1, limits::QUEUES)?;
-        Ok(SrqId(queues.insert(WorkQueue::new(domain, capacity)?)))
-    }
-
-    /// Destroys a shared receive queue that no queue pair uses. Its receives do not complete.
-    pub fn destroy_srq(&mut self, srq: SrqId) -> Result<(), Error> {
-        self.check_unused(|spec| matches!(spec.receives, Receives::Shared(used) if used == srq))?;
-        let mut queue = self.shared.shared_queues.try_remove(srq.0).ok_or(UNKNOWN_SRQ)?;
-        self.shared.outstanding -= queue.clear(&mut self.shared.regions);
-        Ok(())
-    }
-
-    /// Posts a receive buffer to a shared queue.
-    #[inline]
-    pub fn post_shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        segments: &[Segment],
-    ) -> Result<(), Error> {
-        let queue = self.shared.shared_queues.get_mut(srq.0).ok_or(UNKNOWN_SRQ)?;
-        queue.push_receive(&mut self.shared.regions, id, segments)?;
-        self.shared.outstanding += 1;
-        Ok(())
-    }
-
-    fn check_unused(&self, uses: impl Fn(&QpSpec) -> bool) -> Result<(), Error> {
-        let mut entries = self.queue_pairs.iter().flatten();
-        if entries.any(|entry| uses(&entry.queue_pair.spec)) { Err(Error::InUse) } else { Ok(()) }
-    }
-
     /// Creates a queue pair in the reset state.
     pub fn create_qp(&mut self, spec: QpSpec) -> Result<Qpn, Error> {
         for cq in [spec.send_cq, spec.receive_cq] {
@@ -212,8 +98,13 @@ impl Device {
         if index == self.queue_pairs.len() {
             self.queue_pairs.push(None);
         }
-        self.queue_pairs[index] =
-            Some(Box::new(Entry { queue_pair, receiver: None, is_replying: false }));
+        self.queue_pairs[index] = Some(Box::new(Entry {
+            queue_pair,
+            receiver: None,
+            seat: None,
+            max_window: self.max_window,
+            is_replying: false,
+        }));
         self.next_index = free.wrapping_add(1);
         self.ready.admit(index);
         self.timers.admit(index);
@@ -224,16 +115,27 @@ impl Device {
     /// Changes a queue pair's state. A reset drops any ACK that it owes, so send those first.
     pub fn modify_qp(&mut self, qpn: Qpn, transition: Transition) -> Result<(), Error> {
         let entry = find(&mut self.queue_pairs, qpn).ok_or(UNKNOWN_QP)?;
-        entry.queue_pair.modify(&mut self.shared, transition, self.max_window)?;
+        entry.queue_pair.modify(&mut self.shared, transition, entry.max_window)?;
         let spec = &entry.queue_pair.spec;
         match transition {
             Transition::ReadyToReceive(settings) if spec.service == Service::Rc => {
-                let link = LinkInfo::new(settings.mtu.bytes(), self.max_window);
+                entry.max_window = settings.max_window.unwrap_or(self.max_window);
+                let link = LinkInfo::new(settings.mtu.bytes(), entry.max_window);
                 entry.receiver = self.receivers.join(&*spec.congestion, &link);
+                entry.seat = settings.peer.map(|peer| {
+                    self.lanes.join(
+                        (peer.route, peer.qpn.slot()),
+                        entry.max_window,
+                        qpn.index().into(),
+                    )
+                });
             }
             Transition::Reset => {
                 if let Some(receiver) = entry.receiver.take() {
                     self.receivers.get(receiver).on_close(FlowId(qpn.get()));
+                }
+                if let Some(next) = entry.seat.take().and_then(|seat| self.lanes.leave(seat)) {
+                    self.ready.wake(next);
                 }
             }
             _ => {}
@@ -256,6 +158,13 @@ impl Device {
         let entry = self.queue_pairs.get(usize::from(qpn.index())).and_then(Option::as_ref);
         let entry = entry.filter(|entry| entry.queue_pair.qpn == qpn);
         Ok(entry.ok_or(UNKNOWN_QP)?.queue_pair.status())
+    }
+
+    /// Whether the queue pair has yet to send an ACK, a NAK or a response.
+    pub fn owes_peer(&self, qpn: Qpn) -> bool {
+        let entry = self.queue_pairs.get(usize::from(qpn.index())).and_then(Option::as_ref);
+        let queue_pair = entry.map(|entry| &entry.queue_pair).filter(|found| found.qpn == qpn);
+        queue_pair.is_some_and(|found| found.owes_response() || found.owes_reply())
     }
 
     /// Posts a request. Returns whether it is the queue pair's only unfinished one, in which case

@@ -101,14 +101,13 @@ impl Device {
                 self.ready.rest();
                 continue;
             };
+            let has_request = entry.queue_pair.has_request();
+            let admitted =
+                entry.seat.as_mut().map_or(u32::MAX, |seat| self.lanes.admit(seat, has_request));
             let (mut step, mut spent) = (Step::Sent(0), 0);
             while sent < budget && spent < allowance {
-                step = entry.queue_pair.poll_transmit(
-                    now,
-                    &mut self.shared,
-                    allowance - spent,
-                    outlet,
-                );
+                let for_requests = allowance.min(admitted).saturating_sub(spent);
+                step = entry.queue_pair.poll_transmit(now, &mut self.shared, for_requests, outlet);
                 let Step::Sent(cost) = step else { break };
                 (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
             }
@@ -168,11 +167,16 @@ impl Device {
         self.note_debts(index);
     }
 
-    /// Schedules a queue pair's timer and reply.
+    /// Schedules a queue pair's timer and reply, and whoever waited for the room that it has made.
     #[inline]
     fn note_debts(&mut self, index: usize) {
         if let Some(entry) = &mut self.queue_pairs[index] {
             self.timers.arm(index, entry.queue_pair.poll_timeout());
+            if let Some(seat) = &mut entry.seat
+                && let Some(next) = self.lanes.update(seat, entry.queue_pair.flight())
+            {
+                self.ready.wake(next);
+            }
             if entry.queue_pair.owes_reply() && !std::mem::replace(&mut entry.is_replying, true) {
                 self.replying.push_back(index);
             }

@@ -6,6 +6,7 @@ mod icrc;
 mod numbers;
 mod opcode;
 mod packet;
+mod reframe;
 
 pub use aeth::{Aeth, Nak, RnrDelay, Syndrome};
 pub use header::{Bth, Deth, Header, Operation, Reth};
@@ -13,6 +14,7 @@ pub use icrc::has_valid_icrc;
 pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
 pub use packet::{Outgoing, Packet};
+pub use reframe::Reframer;
 
 /// The UDP destination port, in both directions.
 pub const PORT: u16 = 4791;

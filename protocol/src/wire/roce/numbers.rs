@@ -9,6 +9,9 @@ const MASK_24: u32 = 0xFF_FFFF;
 pub struct Qpn(u32);
 
 impl Qpn {
+    /// Where connection management is at home.
+    pub const MANAGEMENT: Self = Self(1);
+
     /// Keeps the low 24 bits.
     pub const fn new(number: u32) -> Self {
         Self(number & MASK_24)
@@ -99,6 +102,16 @@ impl Mtu {
     pub fn fitting(link_mtu: u32) -> Option<Self> {
         let room = link_mtu.checked_sub(Self::OVERHEAD)?.min(Self::MAX.bytes());
         Self::new(1 << room.checked_ilog2()?)
+    }
+
+    /// The MTU with this InfiniBand code, from 1 for 256 to 5 for 4096.
+    pub const fn from_code(code: u32) -> Option<Self> {
+        if code <= 5 { Self::new(128 << code) } else { None }
+    }
+
+    /// Its InfiniBand code.
+    pub const fn code(self) -> u8 {
+        self.0.trailing_zeros() as u8 - 7
     }
 
     /// The size in bytes.

@@ -38,6 +38,7 @@ pub struct Outgoing<'a> {
     /// Where the payload starts and ends in the frame.
     payload: (usize, usize),
     frame_len: usize,
+    ip_id: u16,
 }
 
 impl<'a> Outgoing<'a> {
@@ -46,7 +47,13 @@ impl<'a> Outgoing<'a> {
     pub fn new(envelope: &'a Envelope, header: &'a Header, payload_len: usize) -> Self {
         let start = envelope.header_len() + header.wire_len();
         let frame_len = start + payload_len.next_multiple_of(4) + icrc::LEN;
-        Self { envelope, header, payload: (start, start + payload_len), frame_len }
+        Self { envelope, header, payload: (start, start + payload_len), frame_len, ip_id: 0 }
+    }
+
+    /// Seals it for this IPv4 ID in place of 0. The kernel numbers the segments of one send.
+    #[inline]
+    pub fn with_ip_id(self, ip_id: u16) -> Self {
+        Self { ip_id, ..self }
     }
 
     /// The length of the Ethernet frame.
@@ -66,11 +73,12 @@ impl<'a> Outgoing<'a> {
         marking: Marking,
         read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Self { envelope, header, payload: (payload, pad), frame_len } = *self;
+        let Self { envelope, header, payload: (payload, pad), frame_len, ip_id } = *self;
         let (bth, trailer) = (envelope.header_len(), frame_len - icrc::LEN);
         assert!(frame.as_chunks().len() >= frame_len, "the frame is too short");
         let head = frame.head();
         envelope.emit_masked(head, frame_len, marking.source_port, PORT);
+        envelope.set_id(head, ip_id);
         header.emit(&mut head[bth..payload], trailer - pad);
         let variant = std::mem::replace(&mut head[bth + Bth::VARIANT_BYTE], 0xFF);
         frame.fill(payload..pad, read_payload)?;

@@ -18,13 +18,13 @@ use crate::{
 ///
 /// It closes when it and everything made from it have been dropped.
 #[derive(Clone, Debug)]
-pub struct Endpoint(Handle);
+pub struct Endpoint(pub(crate) Handle);
 
 impl Endpoint {
     /// Attaches to the interface, and starts the background thread.
     ///
-    /// This needs CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF, and the interface must have no other XDP
-    /// program. The endpoint stays in the calling thread's network namespace.
+    /// The `udp` link needs no privilege. The `xdp` link needs CAP_NET_ADMIN, CAP_NET_RAW and
+    /// CAP_BPF. The endpoint stays in the calling thread's network namespace.
     pub fn open(config: &Config) -> Result<Self> {
         Ok(Self(Handle(Arc::new(Runtime::open(config, None)?))))
     }
@@ -49,7 +49,7 @@ impl Endpoint {
         self.0.mtu
     }
 
-    /// The links that are open.
+    /// The links that are open. The first is the one to other hosts.
     pub fn links(&self) -> Vec<LinkKind> {
         self.0.with(|engine| engine.links.kinds())
     }

@@ -2,7 +2,9 @@
 
 mod address;
 mod completion_queue;
+mod connection;
 mod endpoint;
+mod listener;
 mod queue_pair;
 mod receive_queue;
 mod region;
@@ -10,7 +12,9 @@ mod request;
 
 pub use address::{Destination, QpAddress, RemoteRegion};
 pub use completion_queue::CompletionQueue;
+pub use connection::Connection;
 pub use endpoint::{Counters, Domain, Endpoint};
+pub use listener::{ConnectRequest, Listener};
 pub use queue_pair::{QpOptions, QueuePair};
 pub use receive_queue::SharedReceiveQueue;
 pub use region::{Region, Slice};
@@ -22,12 +26,12 @@ use std::sync::Arc;
 
 use anyrdma_protocol::roce;
 
+use crate::Result;
 use crate::engine::Runtime;
-use crate::{Error, Result};
 
 /// Keeps an endpoint open.
 #[derive(Clone)]
-struct Handle(Arc<Runtime>);
+pub(crate) struct Handle(Arc<Runtime>);
 
 impl Handle {
     /// The IDs of one endpoint's objects mean something else on another.
@@ -52,14 +56,4 @@ impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.interface.name.fmt(f)
     }
-}
-
-/// `N` numbers that a peer cannot predict.
-fn random<const N: usize>() -> Result<[u32; N]> {
-    let mut bytes = [[0; 4]; N];
-    let drawn = getrandom::fill(bytes.as_flattened_mut());
-    drawn.map_err(|error| {
-        Error::system("draw a random number")(std::io::Error::other(error.to_string()))
-    })?;
-    Ok(bytes.map(u32::from_ne_bytes))
 }

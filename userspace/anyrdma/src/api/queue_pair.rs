@@ -4,11 +4,13 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
+use anyrdma_protocol::roce::cm::Offer;
 use anyrdma_protocol::roce::{
     self, Capacity, Peer, QpSpec, QpStatus, ReceiveSettings, Receives, SendSettings, Transition,
 };
 
-use super::{Handle, random};
+use super::Handle;
+use crate::raw::{Route, random};
 use crate::{
     Access, Completion, CompletionQueue, Data, Destination, Domain, Error, LinkKind, Mtu, Psn,
     QpAddress, QpFailure, Qpn, Request, Result, RnrDelay, Service, SharedReceiveQueue, State,
@@ -88,10 +90,10 @@ impl Default for QpOptions {
 /// unfinished work without completions, but first acknowledges all that it has received.
 #[derive(Debug)]
 pub struct QueuePair {
-    handle: Handle,
+    pub(super) handle: Handle,
     address: QpAddress,
     /// With `_completions`, this keeps the queues alive.
-    options: QpOptions,
+    pub(super) options: QpOptions,
     _completions: CompletionQueue,
 }
 
@@ -143,7 +145,7 @@ impl QueuePair {
             Self { handle: handle.clone(), address, options, _completions: completions.clone() };
         qp.modify(init)?;
         if qp.options.service == Service::Ud {
-            qp.start(None, &address)?;
+            qp.start(None, &address, address.psn)?;
         }
         Ok(qp)
     }
@@ -152,17 +154,50 @@ impl QueuePair {
         Ok(self.handle.with(|engine| engine.device.modify_qp(self.address.qpn, transition))?)
     }
 
-    fn start(&self, peer: Option<Peer>, theirs: &QpAddress) -> Result<()> {
+    /// `psn` is that of our first request.
+    fn start(&self, route: Option<Route>, theirs: &QpAddress, psn: Psn) -> Result<()> {
         let options = &self.options;
+        let peer = route.map(|route| Peer { route: route.id, ip: theirs.ip, qpn: theirs.qpn });
         let mut receive = ReceiveSettings::new(peer, theirs.mtu.min(self.address.mtu), theirs.psn);
+        receive.max_window = route.map(|route| route.max_window);
         (receive.max_reads, receive.rnr_delay, receive.traffic_class) =
             (options.max_reads, options.rnr_delay, options.traffic_class);
-        let mut send = SendSettings::new(self.address.psn);
+        let mut send = SendSettings::new(psn);
         (send.timeout, send.retries, send.rnr_retries) =
             (options.timeout, options.retries, options.rnr_retries);
         send.max_reads = options.max_reads.min(theirs.max_reads);
         self.modify(Transition::ReadyToReceive(receive))?;
         self.modify(Transition::ReadyToSend(send))
+    }
+
+    /// What connection management tells the peer.
+    pub(super) fn offer(&self) -> Offer {
+        let QpOptions { q_key, max_reads, .. } = self.options;
+        Offer {
+            qpn: self.address.qpn,
+            q_key,
+            psn: self.address.psn,
+            responder_resources: max_reads,
+            initiator_depth: max_reads,
+            // The top count means no limit.
+            rnr_retries: self.options.rnr_retries.map_or(7, |retries| retries.min(6)),
+            flow_control: false,
+            has_srq: self.options.shared_receives.is_some(),
+        }
+    }
+
+    /// Connects to a peer that has made an offer. There, each end chooses the other's first PSN.
+    pub(super) fn take_offer(
+        &mut self,
+        hosts: (IpAddr, IpAddr),
+        mtu: Mtu,
+        offer: &Offer,
+    ) -> Result<()> {
+        self.bind(hosts.0)?;
+        let max_reads = offer.responder_resources;
+        let theirs =
+            QpAddress { ip: hosts.1, qpn: offer.qpn, psn: self.address.psn, mtu, max_reads };
+        self.start(Some(self.handle.route(hosts.0, hosts.1, mtu)?), &theirs, offer.psn)
     }
 
     /// What the peer needs in order to connect.
@@ -173,15 +208,7 @@ impl QueuePair {
     /// Chooses which of the interface's addresses to send from, in place of its first. Do this
     /// before handing out [`address`](Self::address).
     pub fn bind(&mut self, ip: IpAddr) -> Result<()> {
-        let interface = &self.handle.interface;
-        if !interface.addresses.contains(&ip) {
-            return Err(Error::interface(
-                &interface.name,
-                format!(
-                    "does not have the address {ip}; use --iface to name the interface that does"
-                ),
-            ));
-        }
+        self.handle.interface.check_has(ip)?;
         self.address.ip = ip;
         Ok(())
     }
@@ -195,7 +222,7 @@ impl QueuePair {
         }
         let (ours, theirs) = (self.address.mtu, peer.mtu);
         let route = self.handle.route(self.address.ip, peer.ip, ours.min(theirs))?;
-        self.start(Some(Peer { route, ip: peer.ip, qpn: peer.qpn }), peer)?;
+        self.start(Some(route), peer, self.address.psn)?;
         if ours != theirs {
             let interface = &self.handle.interface;
             tracing::warn!(
@@ -224,7 +251,7 @@ impl QueuePair {
 
     /// The recipient `qpn` at `ip`, for datagrams from this queue pair.
     pub fn destination(&self, ip: IpAddr, qpn: Qpn, q_key: u32) -> Result<Destination> {
-        let route = self.handle.route(self.address.ip, ip, self.address.mtu)?;
+        let route = self.handle.route(self.address.ip, ip, self.address.mtu)?.id;
         Ok(Destination {
             handle: self.handle.clone(),
             inner: roce::Destination { route, qpn, q_key },
@@ -275,20 +302,17 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let destroyed = self.handle.with(|engine| {
-            engine.settle_debts();
-            engine.device.destroy_qp(self.address.qpn)
+        self.handle.release(|engine| {
+            engine.settle_debts(self.address.qpn);
+            let destroyed = engine.device.destroy_qp(self.address.qpn);
+            debug_assert!(destroyed.is_ok(), "only this handle destroys it");
         });
-        debug_assert!(destroyed.is_ok(), "only this handle destroys it");
     }
 }
 
 #[cold]
 pub(super) fn explain(handle: &Handle, qpn: Qpn, completion: Option<Completion>) -> Error {
-    let status = handle.with(|engine| engine.device.query_qp(qpn)).ok();
-    let (peer, cause) =
-        status.map_or((None, None), |status| (status.peer.map(|peer| peer.ip), status.failure));
-    Error::Failed(Box::new(QpFailure { qpn, peer, cause, completion }))
+    Error::Failed(Box::new(handle.with(|engine| QpFailure::of(&engine.device, qpn, completion))))
 }
 
 /// Sends a line and reads one, byte by byte so as to leave the rest of the stream alone.

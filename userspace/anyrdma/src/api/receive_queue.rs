@@ -39,7 +39,9 @@ impl SharedReceiveQueue {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let destroyed = self.handle.with(|engine| engine.device.destroy_srq(self.id));
-        debug_assert!(destroyed.is_ok(), "every queue pair keeps its queues alive");
+        self.handle.release(|engine| {
+            let destroyed = engine.device.destroy_srq(self.id);
+            debug_assert!(destroyed.is_ok(), "every queue pair keeps its queues alive");
+        });
     }
 }

@@ -6,8 +6,9 @@ use std::ops::{Bound, Range, RangeBounds};
 use anyrdma_protocol::memory::{Memory, Registration, Segment};
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{Handle, random};
+use super::Handle;
 use crate::memory::{HostMemory, pointer};
+use crate::raw::random;
 use crate::{Access, Domain, Error, Key, RemoteRegion, Result};
 
 /// Long copies let go of the engine after this many bytes, so that traffic goes on.
@@ -143,7 +144,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.handle.with(|engine| engine.device.retire(self.key));
+        self.handle.release(|engine| engine.device.retire(self.key));
     }
 }
 

@@ -1,35 +1,105 @@
-//! The thread that keeps one-sided operations, ACKs and timers going while no caller does.
+//! The thread that keeps one-sided operations, ACKs and timers going while no caller does, and that
+//! deals with other processes and with connection management in any case.
 
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{io, mem, ptr};
 
 use mio::{Events, Poll};
-use parking_lot::{Mutex, MutexGuard};
 
+use super::watch::DUTY;
 use super::{Engine, now};
+use crate::lock::FairLock;
 
-/// Runs until the engine closes. With `spin`, it does not sleep while it is in charge.
-pub(super) fn run(engine: &Mutex<Engine>, mut poll: Poll, spin: bool) {
+/// After this long of unbroken traffic, the thread looks for other duties, and then goes on.
+const MAX_STINT: Duration = Duration::from_millis(1);
+
+/// With `spin`, the thread does not sleep while it is in charge.
+pub(super) fn spawn(
+    engine: &Arc<FairLock<Engine>>,
+    poll: Poll,
+    spin: bool,
+) -> io::Result<JoinHandle<()>> {
+    let (engine, thread) = (Arc::clone(engine), thread::Builder::new().name("anyrdma".to_owned()));
+    without_signals(|| {
+        thread.spawn(move || {
+            ask_for_short_slices();
+            run(&engine, poll, spin);
+        })
+    })
+}
+
+fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
     let mut events = Events::with_capacity(16);
-    let mut is_in_charge = true;
+    let (mut is_in_charge, mut next_duty) = (true, None);
     loop {
+        let timeout = if spin && is_in_charge {
+            Some(Duration::ZERO)
+        } else {
+            next_duty.map(|at| at - now())
+        };
         // A signal is the only thing that makes this fail, and counts as a wake-up like any other.
-        let _ = poll.poll(&mut events, (spin && is_in_charge).then_some(Duration::ZERO));
-        let mut engine = engine.lock();
-        is_in_charge = engine.watch.on_wake(now());
-        while is_in_charge && !engine.is_closing {
-            let is_busy = engine.drive(now(), None);
+        let _ = poll.poll(&mut events, timeout);
+        let mut engine = lock.lock();
+        let woke = now();
+        if events.iter().any(|event| event.token() == DUTY)
+            || next_duty.is_some_and(|at| at <= woke)
+        {
+            next_duty = engine.do_duties(woke);
+        }
+        is_in_charge = engine.watch.on_wake(woke);
+        let mut is_busy = is_in_charge;
+        while is_busy && !engine.is_closing {
+            is_busy = engine.drive(now(), None);
             drop(engine.tidy());
-            if !is_busy {
+            // A caller waits for one batch at most, and then takes over.
+            if is_busy && lock.is_wanted() {
+                drop(engine);
+                engine = lock.lock();
+                is_in_charge = engine.watch.is_listening();
+                is_busy = is_in_charge;
+            }
+            if is_busy && engine.last_round - woke > MAX_STINT {
+                engine.watch.wake_by(Some(woke));
                 break;
             }
-            // A caller waits for one batch at most, and then takes over.
-            MutexGuard::bump(&mut engine);
-            is_in_charge = engine.watch.is_listening();
         }
         if engine.is_closing {
             return;
         }
+        drop(engine.tidy());
         engine.hand_over_leftovers();
-        MutexGuard::unlock_fair(engine);
+    }
+}
+
+/// A thread inherits its signal mask. The program's signals are for the program's threads.
+fn without_signals<T>(action: impl FnOnce() -> T) -> T {
+    // SAFETY: signal sets are plain data, and the caller's mask is put back.
+    unsafe {
+        let (mut blocked, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        libc::sigdelset(&mut blocked, libc::SIGSEGV);
+        libc::sigdelset(&mut blocked, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut before);
+        let outcome = action();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        outcome
+    }
+}
+
+/// From Linux 6.12, a thread with a shorter time slice gets the CPU from a spinning one as soon as
+/// it wakes. It gets no larger a share, so this needs no privilege.
+fn ask_for_short_slices() {
+    // SAFETY: the struct is plain data, and its size is passed along.
+    unsafe {
+        let mut settings: libc::sched_attr = mem::zeroed();
+        let has_read =
+            libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size_of_val(&settings), 0)
+                == 0;
+        if has_read && settings.sched_policy == libc::SCHED_OTHER as u32 {
+            settings.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0);
+        }
     }
 }

@@ -1,34 +1,34 @@
-//! Sends the ACKs that are still held when the process exits without running destructors.
+//! Sends the ACKs and goodbyes that are still owed when the process exits without destructors.
 
-use std::sync::{Arc, Once, Weak};
-use std::time::Duration;
-
-use parking_lot::Mutex;
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::{Duration, Instant};
 
 use super::Engine;
+use crate::fork::{self, Origin};
+use crate::lock::FairLock;
 
-/// Each engine with the process that opened it. A forked child must leave its parent's rings alone.
-static ENGINES: Mutex<Vec<(u32, Weak<Mutex<Engine>>)>> = Mutex::new(Vec::new());
+static ENGINES: Mutex<Vec<(Origin, Weak<FairLock<Engine>>)>> = Mutex::new(Vec::new());
 
-pub(super) fn settle_at_exit(engine: &Arc<Mutex<Engine>>) {
+pub(super) fn settle_at_exit(engine: &Arc<FairLock<Engine>>) {
     static HOOK: Once = Once::new();
     // SAFETY: the hook is a plain function that lives as long as this library.
     HOOK.call_once(|| unsafe {
         libc::atexit(settle_all);
     });
-    let mut engines = ENGINES.lock();
-    engines.retain(|(_, engine)| engine.strong_count() > 0);
-    engines.push((std::process::id(), Arc::downgrade(engine)));
+    let _never_inherited_locked = fork::hold_off();
+    if let Ok(mut engines) = ENGINES.lock() {
+        engines.retain(|(_, engine)| engine.strong_count() > 0);
+        engines.push((Origin::here(), Arc::downgrade(engine)));
+    }
 }
 
 extern "C" fn settle_all() {
-    // The exiting thread may itself hold a lock, so never wait for one for long.
-    let patience = Duration::from_millis(200);
-    let Some(engines) = ENGINES.try_lock_for(patience) else { return };
-    let ours = engines.iter().filter(|(owner, _)| *owner == std::process::id());
+    let Ok(engines) = ENGINES.try_lock() else { return };
+    let ours = engines.iter().filter(|(origin, _)| !origin.is_ancestor());
     for engine in ours.filter_map(|(_, engine)| engine.upgrade()) {
-        if let Some(mut engine) = engine.try_lock_for(patience) {
-            engine.settle_debts();
+        // A signal handler may be exiting on the very thread that holds the lock.
+        if let Some(mut engine) = engine.lock_by(Instant::now() + Duration::from_millis(200)) {
+            engine.say_goodbye();
         }
     }
 }

@@ -5,29 +5,36 @@
 
 mod ack_hold;
 mod background;
+mod connections;
 mod exit;
+mod open;
 mod runtime;
-mod slot;
+mod switchboard;
 mod watch;
 
 use std::thread::Thread;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::{self, Completion, CompletionKind, CqId, Device, SendRequest};
+use anyrdma_protocol::roce::{self, Completion, CompletionKind, CqId, Device, Event, SendRequest};
 use anyrdma_protocol::wire::roce::Qpn;
 use memmap2::MmapRaw;
 use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::link::{Links, RECEIVE_BATCH};
+use crate::share::Slot;
+use crate::share::name::Mailbox;
+use crate::{Error, QpFailure, Result};
 use ack_hold::AckHold;
+use switchboard::Switchboard;
 use watch::Watch;
 
+pub use connections::Sink;
 pub(crate) use runtime::Runtime;
 
-/// Packets per transmission, which is what one AF_XDP system call takes.
-const TRANSMIT_BATCH: usize = 32;
+/// This many posts leave without waiting for more.
+const POST_BATCH: usize = 32;
 /// How soon the listening background thread sends what a caller left behind.
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
@@ -35,9 +42,12 @@ const SPINNING_POLLS: u32 = 32;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
+/// The longest that a queue pair or an endpoint holds up its own end, to send what it owes.
+const SETTLE_TIMEOUT: Duration = Duration::from_millis(100);
+
 /// The clock that the timerfd runs on.
 #[inline]
-fn now() -> Instant {
+pub(crate) fn now() -> Instant {
     Instant::ZERO + Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
 
@@ -46,6 +56,15 @@ pub(crate) struct Engine {
     pub(crate) links: Links,
     /// The memory behind each region, by address. It stays until the device releases the region.
     pub(crate) mappings: FxHashMap<u64, MmapRaw>,
+    /// Takes the device's events as they happen. Without one, they wait to be polled.
+    pub(crate) observer: Option<Box<dyn FnMut(Event) + Send>>,
+    /// Or why an `xdp` endpoint has no share in the UDP port.
+    switchboard: Result<Switchboard, String>,
+    slot: Slot,
+    /// Work that must be done inside the endpoint's network namespace.
+    errands: Vec<Box<dyn FnOnce() + Send>>,
+    /// When the background thread will next see to connection management by itself.
+    next_duty: Option<Instant>,
     watch: Watch,
     /// Threads that sleep until a completion queue has something.
     sleepers: Vec<(CqId, Thread)>,
@@ -61,11 +80,22 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    fn new(device: Device, links: Links, watch: Watch) -> Self {
+    fn new(
+        device: Device,
+        links: Links,
+        slot: Slot,
+        switchboard: Result<Switchboard, String>,
+        watch: Watch,
+    ) -> Self {
         Self {
             device,
             links,
             mappings: FxHashMap::default(),
+            observer: None,
+            switchboard,
+            slot,
+            errands: Vec::new(),
+            next_duty: None,
             watch,
             sleepers: Vec::new(),
             queued_posts: 0,
@@ -78,13 +108,19 @@ impl Engine {
         }
     }
 
-    /// Posts a request. It leaves at once if it is alone or may be a reply. Otherwise it waits for a
-    /// full batch, a poll, an ACK or the timer, because batches are several times cheaper.
     #[inline]
     pub(crate) fn post(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), roce::Error> {
         let is_alone = self.device.post_send(qpn, request)?;
-        self.queued_posts += 1;
-        if is_alone || self.ack_hold.expects_reply() || self.queued_posts >= TRANSMIT_BATCH {
+        self.on_posted(1, is_alone);
+        Ok(())
+    }
+
+    /// Requests leave at once if the first is alone or may be a reply. Otherwise they wait for a
+    /// full batch, a poll, an ACK or the timer, because batches are several times cheaper.
+    #[inline]
+    pub(crate) fn on_posted(&mut self, count: usize, is_alone: bool) {
+        self.queued_posts += count;
+        if is_alone || self.ack_hold.expects_reply() || self.queued_posts >= POST_BATCH {
             let now = now();
             self.send_data(now);
             self.links.flush(now);
@@ -94,7 +130,6 @@ impl Engine {
             self.last_traffic = now;
         }
         self.hand_over_leftovers();
-        Ok(())
     }
 
     /// Takes completions. The engine runs only if none is waiting, which lets posts pile up into
@@ -108,13 +143,15 @@ impl Engine {
             count = self.device.poll_cq(cq, out)?;
         }
         self.empty_polls = if count == 0 { self.empty_polls.saturating_add(1) } else { 0 };
-        if self.device.has_outstanding_work() || self.empty_polls >= SPINNING_POLLS {
+        let may_sleep = self.device.is_armed(cq);
+        if (self.device.has_outstanding_work() && !may_sleep) || self.empty_polls >= SPINNING_POLLS
+        {
             if is_driving {
                 self.watch.stand_by(self.last_round);
             }
-        } else if self.device.is_open_to_peers() {
-            // The caller has no reason to poll again, and may now wait for a peer's WRITE by
-            // watching memory. Any grace period would land in each of its round trips.
+        } else if may_sleep || self.device.is_open_to_peers() {
+            // The caller has no reason to poll again, and may now wait for an event, or for a
+            // peer's WRITE by watching memory. Any grace period would land in each round trip.
             self.watch.listen();
         }
         self.hand_over_leftovers();
@@ -124,7 +161,14 @@ impl Engine {
     /// One round: receive, run timers, transmit. Returns whether any packet came or went.
     #[inline]
     fn drive(&mut self, now: Instant, polled: Option<CqId>) -> bool {
-        let received = self.links.receive(now, &mut self.device);
+        let received = self.links.receive(
+            now,
+            &mut self.device,
+            polled.is_some() && !self.watch.is_listening(),
+        );
+        if !self.links.intake.strays.is_empty() {
+            self.watch.summon();
+        }
         // After a stall, the ACK that a timer is about to give up on may be further down the ring.
         if received < RECEIVE_BATCH || self.timer_postponements == MAX_TIMER_POSTPONEMENTS {
             self.timer_postponements = 0;
@@ -161,7 +205,7 @@ impl Engine {
     #[inline]
     fn send_data(&mut self, now: Instant) -> usize {
         self.queued_posts = 0;
-        self.device.poll_transmit(now, TRANSMIT_BATCH, &mut self.links)
+        self.device.poll_transmit(now, self.links.batch(), &mut self.links)
     }
 
     #[inline]
@@ -170,19 +214,83 @@ impl Engine {
         self.device.poll_replies(now, &mut self.links)
     }
 
-    /// Sends every ACK that is owed, and the responses ahead of it, before the means to do so goes.
-    pub(crate) fn settle_debts(&mut self) {
-        let deadline = now() + Duration::from_millis(100);
-        while now() < deadline {
-            if self.device.has_responses() {
-                self.send_data(now());
-            } else if !self.device.has_replies() && !self.links.has_backlog() {
-                break;
+    /// Sends the ACK that a queue pair owes, and the responses ahead of it, before it goes.
+    pub(crate) fn settle_debts(&mut self, qpn: Qpn) {
+        self.settle_while(|device| device.owes_peer(qpn));
+    }
+
+    /// Does that for all queue pairs, and then ends every managed connection.
+    fn say_goodbye(&mut self) {
+        self.settle_while(|device| device.has_responses() || device.has_replies());
+        if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {
+            let deadline = now() + SETTLE_TIMEOUT;
+            connections.manager.close_all(now());
+            while connections.manager.has_messages() && now() < deadline {
+                connections.run(now(), &mut self.links.capture);
+                std::thread::yield_now();
             }
+        }
+        self.links.capture.flush();
+    }
+
+    fn settle_while(&mut self, is_owing: impl Fn(&Device) -> bool) {
+        let deadline = now() + SETTLE_TIMEOUT;
+        // A NIC would have sent what waits here for a batch to fill.
+        let mut is_due = self.queued_posts > 0;
+        while (is_due || is_owing(&self.device) || self.links.has_backlog()) && now() < deadline {
+            self.send_data(now());
+            self.send_acks(now());
+            self.links.flush(now());
+            is_due = false;
+        }
+        self.links.capture.flush();
+    }
+
+    /// A caller is about to sleep until something completes.
+    pub(crate) fn hand_over(&mut self) {
+        self.empty_polls = 0;
+        self.watch.listen();
+        if self.device.has_data() || self.device.has_replies() {
+            self.send_data(now());
             self.send_acks(now());
             self.links.flush(now());
         }
-        self.links.capture.flush();
+        self.hand_over_leftovers();
+    }
+
+    /// Runs `action` on connection management, and sends what that gives rise to.
+    pub(crate) fn manage<T>(
+        &mut self,
+        action: impl FnOnce(&mut Switchboard, Instant) -> T,
+    ) -> Result<T> {
+        let now = now();
+        // A goodbye must not overtake the ACKs that are being held.
+        if self.send_acks(now) > 0 {
+            self.links.flush(now);
+        }
+        let switchboard =
+            self.switchboard.as_mut().map_err(|problem| Error::Port(problem.clone()))?;
+        let outcome = action(switchboard, now);
+        switchboard.connections.run(now, &mut self.links.capture);
+        let due = Instant::earliest(self.next_duty, switchboard.connections.manager.poll_timeout());
+        if std::mem::replace(&mut self.next_duty, due) != due {
+            self.watch.summon();
+        }
+        Ok(outcome)
+    }
+
+    /// Has letters to a claimed port wake the background thread.
+    pub(crate) fn watch_claim(&self, mailbox: &Mailbox) -> Result<()> {
+        self.watch.always(mailbox.descriptor()).map_err(Error::system("watch a port"))
+    }
+
+    /// What only the background thread does. Returns when more is due.
+    fn do_duties(&mut self, now: Instant) -> Option<Instant> {
+        self.errands.drain(..).for_each(|errand| errand());
+        let switchboard = self.switchboard.as_mut().ok()?;
+        let due = switchboard.run(now, &self.slot, &mut self.links, &mut self.device);
+        self.next_duty = if self.links.intake.strays.is_empty() { due } else { Some(now) };
+        self.next_duty
     }
 
     /// Has a listening background thread wake for the next timer, and for anything left unsent.
@@ -203,9 +311,18 @@ impl Engine {
         self.last_round - self.last_traffic
     }
 
-    /// Wakes threads whose completions have come, and returns the memory that can now be unmapped.
+    /// Passes on events, wakes threads whose completions have come, and returns the memory that can now be unmapped.
     #[inline]
     fn tidy(&mut self) -> Vec<MmapRaw> {
+        if let Some(observer) = &mut self.observer {
+            while let Some(event) = self.device.poll_event() {
+                // An observer's users see only a status code.
+                if let Event::Failed(qpn, _) = event {
+                    tracing::warn!("{}", QpFailure::of(&self.device, qpn, None));
+                }
+                observer(event);
+            }
+        }
         let is_served = |(cq, _): &mut (CqId, Thread)| self.device.peek_cq(*cq).next().is_some();
         self.sleepers.extract_if(.., is_served).for_each(|(_, thread)| thread.unpark());
         let released = std::iter::from_fn(|| self.device.poll_released());

@@ -1,24 +1,20 @@
 //! An engine with its lock and its thread: what every handle of the API holds on to.
 
-use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyrdma_protocol::roce::{Completion, CqId, Device, RouteId};
+use anyrdma_protocol::roce::{Completion, CqId};
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
-use mio::{Poll, Waker};
-use parking_lot::{Mutex, MutexGuard};
 
-use super::slot::Slot;
-use super::watch::{ANY, Watch};
 use super::{Engine, background, exit};
-use crate::capture::Capture;
+use crate::fork::Origin;
 use crate::host::{self, Interface, Netlink};
-use crate::link::{Link, Links, XdpLink};
-use crate::{Config, Error, Result};
+use crate::link::Route;
+use crate::lock::FairLock;
+use crate::{Config, Error, LinkKind, Result};
 
 /// After this long without traffic, each empty poll offers its CPU to other threads.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
@@ -29,12 +25,13 @@ pub(crate) struct Runtime {
     pub(crate) config: Config,
     pub(crate) interface: Interface,
     pub(crate) mtu: Mtu,
-    engine: Arc<Mutex<Engine>>,
+    pub(crate) origin: Origin,
+    /// The link to other hosts.
+    link: LinkKind,
+    engine: Arc<FairLock<Engine>>,
     /// Apart from the engine, so that waiting for ARP holds up no traffic.
     netlink: Mutex<Netlink>,
-    waker: Waker,
     thread: Option<JoinHandle<()>>,
-    _slot: Slot,
 }
 
 impl Runtime {
@@ -43,73 +40,92 @@ impl Runtime {
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
         let interface = Interface::select(&mut netlink, config.iface.as_deref(), peer)?;
         let mtu = interface.path_mtu(config.mtu)?;
-        let slot = Slot::claim()?;
-        let link = XdpLink::open(&interface, config, mtu, slot.number)?;
-        // Last, so that an endpoint that fails to open leaves an earlier capture alone.
-        let capture = config.capture.as_deref().map(Capture::create).transpose()?;
-        tracing::info!(
-            "{}: {}, {} receive queue(s), path MTU {mtu}",
-            interface.name,
-            link.kind(),
-            interface.receive_queues
-        );
-        let links = Links::new(vec![Box::new(link)], capture.unwrap_or_default());
-        let device = Device::new(slot.number, links.max_window());
-
-        let start = || {
-            let poll = Poll::new()?;
-            let waker = Waker::new(poll.registry(), ANY)?;
-            let watch = Watch::new(poll.registry().try_clone()?, links.descriptors())?;
-            let engine = Arc::new(Mutex::new(Engine::new(device, links, watch)));
-            let (shared, spin) = (Arc::clone(&engine), config.spin);
-            let thread = thread::Builder::new().name("anyrdma".to_owned());
-            Ok::<_, io::Error>((
-                engine,
-                waker,
-                thread.spawn(move || background::run(&shared, poll, spin))?,
-            ))
-        };
-        let (engine, waker, thread) =
-            start().map_err(Error::system("start the background thread"))?;
+        let (engine, poll) = Engine::open(&interface, config, mtu)?;
+        let (link, engine) = (engine.links.kinds()[0], Arc::new(FairLock::new(engine)));
+        let thread = background::spawn(&engine, poll, config.spin);
+        let thread = thread.map_err(Error::system("start the background thread"))?;
         exit::settle_at_exit(&engine);
         Ok(Self {
             config: config.clone(),
             interface,
             mtu,
+            origin: Origin::here(),
+            link,
             engine,
             netlink: Mutex::new(netlink),
-            waker,
             thread: Some(thread),
-            _slot: slot,
         })
     }
 
     /// Runs `action` under the engine's lock.
     #[inline]
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        self.assert_ours();
         let mut engine = self.engine.lock();
         let outcome = action(&mut engine);
         let _unmapped_after_unlocking = engine.tidy();
-        // A thread that polls in a loop would otherwise win the lock back every time.
-        MutexGuard::unlock_fair(engine);
+        drop(engine);
         outcome
     }
 
+    /// Like `with`, for destructors. In a forked child they have nothing to do.
+    pub(crate) fn release(&self, action: impl FnOnce(&mut Engine)) {
+        if !self.origin.is_ancestor() {
+            self.with(action);
+        }
+    }
+
+    #[inline]
+    fn assert_ours(&self) {
+        assert!(!self.origin.is_ancestor(), "a forked child must open an endpoint of its own");
+    }
+
+    /// Runs `errand` in the endpoint's network namespace, which need not be the caller's.
+    pub(crate) fn at_home<T: Send + 'static>(
+        &self,
+        errand: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let (sender, outcome) = mpsc::channel();
+        self.with(|engine| {
+            engine.errands.push(Box::new(move || drop(sender.send(errand()))));
+            engine.watch.summon();
+        });
+        outcome.recv().ok()
+    }
+
+    /// The addresses that packets to `peer` carry, ours first. The kernel has a route for them.
+    pub(crate) fn hosts_toward(
+        &self,
+        source: Option<IpAddr>,
+        peer: IpAddr,
+    ) -> Result<(IpAddr, IpAddr)> {
+        self.assert_ours();
+        let hosts = host::hosts_toward(&self.netlink, &self.interface, source, peer)?;
+        host::is_local(&self.netlink, &self.interface, hosts, self.mtu).map(|_| hosts)
+    }
+
     /// Asks the kernel for the way from `source` to `peer`, and records it.
-    pub(crate) fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<RouteId> {
-        let mismatch = || {
-            Error::unreachable(
-                peer,
-                format!("this end uses {source}; give both ends addresses of one IP version"),
-            )
+    pub(crate) fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<Route> {
+        self.assert_ours();
+        let envelope = |macs: ([u8; 6], [u8; 6])| {
+            let problem =
+                || format!("this end uses {source}; give both ends addresses of one IP version");
+            Envelope::new((macs.0, source), (macs.1, peer))
+                .ok_or_else(|| Error::unreachable(peer, problem()))
         };
-        if source.is_ipv4() != peer.is_ipv4() {
-            return Err(mismatch());
+        let for_socket = envelope(Default::default())?;
+        // XDP never sees what a host sends to itself.
+        if host::is_local(&self.netlink, &self.interface, (source, peer), mtu)?
+            || self.link == LinkKind::Udp
+        {
+            return self.with(|engine| match &engine.switchboard {
+                Ok(_) => engine.links.set_route(LinkKind::Udp, for_socket),
+                Err(problem) => Err(Error::Port(problem.clone())),
+            });
         }
         let mac = host::next_hop(&self.netlink, &self.interface, source, peer, mtu)?;
-        let envelope =
-            Envelope::new((self.interface.mac, source), (mac, peer)).ok_or_else(mismatch)?;
-        self.with(|engine| engine.links.set_route(source, peer, envelope))
+        let envelope = envelope((self.interface.mac, mac))?;
+        self.with(|engine| engine.links.set_route(self.link, envelope))
     }
 
     #[inline]
@@ -141,8 +157,7 @@ impl Runtime {
         // If a completion has just come, leaving the lock unparks us, and parking returns at once.
         self.with(|engine| {
             engine.sleepers.push((cq, me.clone()));
-            engine.watch.listen();
-            engine.hand_over_leftovers();
+            engine.hand_over();
         });
         thread::park_timeout(timeout);
         self.with(|engine| engine.sleepers.retain(|(_, sleeper)| sleeper.id() != me.id()));
@@ -151,11 +166,16 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
+        if self.origin.is_ancestor() {
+            // The thread is not here, and the engine's descriptors have been closed.
+            return std::mem::forget((Arc::clone(&self.engine), self.thread.take()));
+        }
         self.with(|engine| {
-            engine.settle_debts();
+            engine.say_goodbye();
             engine.is_closing = true;
+            engine.watch.summon();
         });
-        if let (Ok(()), Some(thread)) = (self.waker.wake(), self.thread.take()) {
+        if let Some(thread) = self.thread.take() {
             // A panic there has been reported already.
             let _ = thread.join();
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Interest, Registry, Token, Waker};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -18,13 +18,16 @@ use rustix::time::{
 
 /// The longest that the engine stays undriven after a caller's last poll.
 const GRACE: Duration = Duration::from_millis(1);
-/// The thread looks at everything whenever it wakes, so its sources need no names.
-pub(super) const ANY: Token = Token(0);
+/// A link or the alarm.
+const ANY: Token = Token(0);
+/// Something that only the background thread does, and so cannot wait for callers to stop.
+pub(super) const DUTY: Token = Token(1);
 
 pub(super) struct Watch {
     registry: Registry,
     links: Vec<RawFd>,
     timer: OwnedFd,
+    waker: Waker,
     alarm: Option<Instant>,
     is_listening: bool,
 }
@@ -39,7 +42,18 @@ impl Watch {
         for source in links.iter().chain([&timer.as_raw_fd()]) {
             registry.register(&mut SourceFd(source), ANY, Interest::READABLE)?;
         }
-        Ok(Self { registry, links, timer, alarm: None, is_listening: true })
+        let waker = Waker::new(&registry, DUTY)?;
+        Ok(Self { registry, links, timer, waker, alarm: None, is_listening: true })
+    }
+
+    /// Has `source` wake the thread until it closes, even while that stands by.
+    pub(super) fn always(&self, source: RawFd) -> io::Result<()> {
+        self.registry.register(&mut SourceFd(&source), DUTY, Interest::READABLE)
+    }
+
+    /// Wakes the thread now.
+    pub(super) fn summon(&self) {
+        report(self.waker.wake());
     }
 
     #[inline]

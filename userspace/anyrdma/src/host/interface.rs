@@ -7,7 +7,9 @@ use anyrdma_protocol::plugin::unknown;
 use anyrdma_protocol::wire::roce::Mtu;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use netlink_packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
+};
 
 use super::{Netlink, channels, route};
 use crate::{Error, Result};
@@ -23,8 +25,11 @@ pub(crate) struct Interface {
     pub(crate) addresses: Vec<IpAddr>,
     /// Those in use, or all that are allocated if the driver cannot say.
     pub(crate) receive_queues: u32,
-    is_up: bool,
-    is_ethernet: bool,
+    pub(crate) is_ethernet: bool,
+    pub(crate) is_veth: bool,
+    pub(crate) has_xdp_program: bool,
+    pub(super) is_loopback: bool,
+    pub(super) is_up: bool,
 }
 
 impl Interface {
@@ -47,7 +52,9 @@ impl Interface {
             }
             (None, Some(peer)) => {
                 let index = route::lookup(netlink, peer, None, None)?.interface;
-                let found = all.iter().find(|interface| interface.index == index);
+                // The route to an address of this host is by loopback, but its GID is not there.
+                let owner = all.iter().find(|interface| interface.addresses.contains(&peer));
+                let found = owner.or(all.iter().find(|interface| interface.index == index));
                 found.ok_or_else(|| {
                     Error::unreachable(peer, "its route has no interface; name one with --iface")
                 })?
@@ -76,14 +83,26 @@ impl Interface {
         Ok(chosen)
     }
 
+    pub(crate) fn check_has(&self, ip: IpAddr) -> Result<()> {
+        if self.addresses.contains(&ip) {
+            return Ok(());
+        }
+        Err(Error::interface(
+            &self.name,
+            format!("does not have the address {ip}; use --iface to name the interface that does"),
+        ))
+    }
+
+    /// The address to reach `peer` from, where the kernel has no preference among ours.
+    pub(super) fn address_like(&self, peer: IpAddr) -> Option<IpAddr> {
+        let same_version =
+            self.addresses.iter().copied().filter(|ours| ours.is_ipv4() == peer.is_ipv4());
+        same_version.min_by_key(|&ours| is_link_local(ours) != is_link_local(peer))
+    }
+
     fn problem(&self) -> Option<String> {
         let name = &self.name;
-        if !self.is_ethernet {
-            Some(
-                "is not an Ethernet interface, which XDP needs; choose another with --iface"
-                    .to_owned(),
-            )
-        } else if !self.is_up {
+        if !self.is_up {
             Some(format!("is down; run: ip link set {name} up"))
         } else if self.addresses.is_empty() {
             Some(format!("has no IP address; run: ip address add ADDRESS/PREFIX dev {name}"))
@@ -110,6 +129,7 @@ impl Interface {
             index,
             is_up: link.header.flags.contains(LinkFlags::Up),
             is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
+            is_loopback: link.header.flags.contains(LinkFlags::Loopback),
             addresses: addresses
                 .iter()
                 .filter_map(|address| local_address(address, index))
@@ -122,6 +142,13 @@ impl Interface {
                 LinkAttribute::IfName(name) => interface.name.clone_from(name),
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
                 LinkAttribute::NumRxQueues(queues) => interface.receive_queues = *queues,
+                LinkAttribute::LinkInfo(info) => {
+                    interface.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth))
+                }
+                LinkAttribute::Xdp(xdp) => {
+                    let is_program = |part: &LinkXdp| matches!(part, LinkXdp::Attached(how) if *how != XdpAttached::None);
+                    interface.has_xdp_program = xdp.iter().any(is_program);
+                }
                 LinkAttribute::Address(mac) => {
                     interface.mac = mac[..].try_into().unwrap_or_default()
                 }
@@ -132,7 +159,7 @@ impl Interface {
     }
 }
 
-pub(super) fn is_link_local(address: IpAddr) -> bool {
+pub(crate) fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
@@ -150,13 +177,15 @@ fn local_address(message: &Message, index: u32) -> Option<IpAddr> {
 fn obvious(all: &[Interface], default_route: Option<u32>) -> Result<&Interface> {
     let mut usable: Vec<_> = all.iter().filter(|interface| interface.problem().is_none()).collect();
     // Every interface that is up gets a link-local address, so having only that says little.
-    if usable.iter().any(|interface| !is_link_local(interface.addresses[0])) {
-        usable.retain(|interface| !is_link_local(interface.addresses[0]));
-    }
+    let rank = |interface: &&Interface| {
+        (interface.is_loopback, is_link_local(interface.addresses[0]), !interface.is_ethernet)
+    };
+    let best = usable.iter().map(rank).min();
+    usable.retain(|interface| Some(rank(interface)) == best);
     let by_route = usable.iter().find(|interface| Some(interface.index) == default_route);
     match (by_route, &usable[..]) {
         (Some(interface), _) | (None, [interface]) => Ok(interface),
-        (None, []) => Err(Error::Config("no Ethernet interface is up and has an IP address; set one up, and name it with --iface".to_owned())),
+        (None, []) => Err(Error::Config("no interface is up and has an IP address; set one up, for example with: ip link set lo up".to_owned())),
         (None, _) => {
             let names: Vec<_> = usable.iter().map(|interface| &*interface.name).collect();
             Err(Error::Config(format!("several interfaces would do ({}); choose one with --iface or ANYRDMA_IFACE", names.join(", "))))

@@ -5,6 +5,6 @@ mod interface;
 mod netlink;
 mod route;
 
-pub(crate) use interface::Interface;
+pub(crate) use interface::{Interface, is_link_local};
 pub(crate) use netlink::Netlink;
-pub(crate) use route::next_hop;
+pub(crate) use route::{hosts_toward, is_local, next_hop};

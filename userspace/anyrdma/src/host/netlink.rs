@@ -14,13 +14,15 @@ use netlink_sys::{Socket, SocketAddr};
 pub(crate) struct Netlink {
     socket: Socket,
     sequence: u32,
+    /// Whether the loopback interface has been seen up.
+    pub(super) has_loopback: bool,
 }
 
 impl Netlink {
     pub(crate) fn open() -> io::Result<Self> {
         let socket = Socket::new(NETLINK_ROUTE)?;
         socket.connect(&SocketAddr::new(0, 0))?;
-        Ok(Self { socket, sequence: 0 })
+        Ok(Self { socket, sequence: 0, has_loopback: false })
     }
 
     /// Lists all objects of a kind.

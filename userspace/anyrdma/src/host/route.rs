@@ -1,6 +1,7 @@
-//! From a peer's IP address to the MAC address of the next hop.
+//! From a peer's IP address to the way there.
 
 use std::net::IpAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,6 @@ use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteType, RouteVia,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
-use parking_lot::Mutex;
 
 use super::interface::is_link_local;
 use super::{Interface, Netlink};
@@ -27,6 +27,75 @@ pub(super) struct Route {
     pub(super) interface: u32,
     gateway: Option<IpAddr>,
     mtu: Option<u32>,
+    source: Option<IpAddr>,
+    is_local: bool,
+}
+
+impl Route {
+    fn check_mtu(&self, peer: IpAddr, mtu: Mtu) -> Result<()> {
+        match self.mtu.filter(|&limit| Mtu::fitting(limit) < Some(mtu)) {
+            Some(limit) => Err(Error::unreachable(
+                peer,
+                format!(
+                    "its route has MTU {limit}, too small for path MTU {mtu}; lower the mtu setting"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Checks that the kernel would take packets of `mtu` to `peer`, and says whether that is this host.
+pub(crate) fn is_local(
+    netlink: &Mutex<Netlink>,
+    interface: &Interface,
+    (source, peer): (IpAddr, IpAddr),
+    mtu: Mtu,
+) -> Result<bool> {
+    let netlink = &mut lock(netlink);
+    let route =
+        lookup(netlink, peer, Some(source), Some(interface.index).filter(|_| is_link_local(peer)))?;
+    if route.is_local && !netlink.has_loopback {
+        netlink.has_loopback =
+            Interface::list(netlink)?.iter().any(|it| it.is_loopback && it.is_up);
+        if !netlink.has_loopback {
+            return Err(Error::unreachable(
+                peer,
+                "it is on this host, whose loopback interface is down; run: ip link set lo up",
+            ));
+        }
+    }
+    route.check_mtu(peer, mtu).map(|()| route.is_local)
+}
+
+/// The addresses that packets to `peer` carry, ours first. Loopback stands for the interface itself.
+pub(crate) fn hosts_toward(
+    netlink: &Mutex<Netlink>,
+    interface: &Interface,
+    source: Option<IpAddr>,
+    peer: IpAddr,
+) -> Result<(IpAddr, IpAddr)> {
+    let is_ours = |ip: &IpAddr| interface.addresses.contains(ip);
+    if peer.is_loopback() || peer.is_unspecified() {
+        let own = interface.address_like(peer).unwrap_or(interface.addresses[0]);
+        return Ok((own, own));
+    }
+    let scope = Some(interface.index).filter(|_| is_link_local(peer));
+    let preferred = lookup(&mut lock(netlink), peer, None, scope)?.source;
+    let source =
+        source.filter(is_ours).or(preferred.filter(is_ours)).or(interface.address_like(peer));
+    let name = &interface.name;
+    let problem = || {
+        Error::unreachable(
+            peer,
+            format!("{name} has no address of that IP version; choose another with --iface"),
+        )
+    };
+    Ok((source.filter(|source| source.is_ipv4() == peer.is_ipv4()).ok_or_else(problem)?, peer))
+}
+
+fn lock(netlink: &Mutex<Netlink>) -> MutexGuard<'_, Netlink> {
+    netlink.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The MAC address that carries packets of `mtu` from `source` on `interface` toward `peer`.
@@ -40,23 +109,14 @@ pub(crate) fn next_hop(
     let ours = Some(interface.index);
     // Tied to an interface, a lookup takes any address to be on its link. So try a free one first.
     let preferred =
-        lookup(&mut netlink.lock(), peer, Some(source), ours.filter(|_| is_link_local(peer)))?;
+        lookup(&mut lock(netlink), peer, Some(source), ours.filter(|_| is_link_local(peer)))?;
     let is_elsewhere = preferred.interface != interface.index;
     let route = if is_elsewhere {
-        lookup(&mut netlink.lock(), peer, Some(source), ours).ok()
+        lookup(&mut lock(netlink), peer, Some(source), ours).ok()
     } else {
         Some(preferred)
     };
-    if let Some(limit) =
-        route.and_then(|route| route.mtu).filter(|&limit| Mtu::fitting(limit) < Some(mtu))
-    {
-        return Err(Error::unreachable(
-            peer,
-            format!(
-                "its route has MTU {limit}, too small for path MTU {mtu}; lower the mtu setting"
-            ),
-        ));
-    }
+    route.iter().try_for_each(|route| route.check_mtu(peer, mtu))?;
     let hop = route.map(|route| route.gateway.unwrap_or(peer));
     if let Some(hop) = hop
         && let Some(mac) = resolve(netlink, interface.index, hop)?
@@ -65,7 +125,7 @@ pub(crate) fn next_hop(
     }
     let name = &interface.name;
     let problem = if is_elsewhere {
-        let all = Interface::list(&mut netlink.lock())?;
+        let all = Interface::list(&mut lock(netlink))?;
         let other = all
             .iter()
             .find(|other| other.index == preferred.interface)
@@ -105,10 +165,7 @@ pub(super) fn lookup(
     };
     match route.header.kind {
         RouteType::Unicast => Ok(parse(&route)),
-        RouteType::Local => Err(Error::unreachable(
-            peer,
-            "it is this host's own address, and XDP never sees local traffic; put the two ends in different hosts or network namespaces",
-        )),
+        RouteType::Local => Ok(Route { is_local: true, ..parse(&route) }),
         _ => Err(Error::unreachable(peer, "it is not the address of a single host")),
     }
 }
@@ -133,6 +190,10 @@ fn parse(message: &RouteMessage) -> Route {
             | RouteAttribute::Via(RouteVia::Inet(ip)) => route.gateway = Some((*ip).into()),
             RouteAttribute::Gateway(RouteAddress::Inet6(ip))
             | RouteAttribute::Via(RouteVia::Inet6(ip)) => route.gateway = Some((*ip).into()),
+            RouteAttribute::PrefSource(RouteAddress::Inet(ip)) => route.source = Some((*ip).into()),
+            RouteAttribute::PrefSource(RouteAddress::Inet6(ip)) => {
+                route.source = Some((*ip).into())
+            }
             RouteAttribute::Metrics(metrics) => {
                 route.mtu = metrics.iter().find_map(|metric| match metric {
                     RouteMetric::Mtu(mtu) => Some(*mtu),
@@ -157,14 +218,14 @@ fn resolve(netlink: &Mutex<Netlink>, interface: u32, hop: IpAddr) -> Result<Opti
     while Instant::now() < deadline {
         // The kernel reports a MAC address only while it trusts it.
         if let Ok(Some(Message::NewNeighbour(found))) =
-            netlink.lock().request(Message::GetNeighbour(entry.clone()), 0)
+            lock(netlink).request(Message::GetNeighbour(entry.clone()), 0)
             && let Some(mac) = found.attributes.iter().find_map(mac_address)
         {
             return Ok(Some(mac));
         }
         let mut solicit = entry.clone();
         (solicit.header.flags, solicit.header.state) = (NeighbourFlags::Use, NeighbourState::None);
-        let asked = netlink.lock().request(Message::NewNeighbour(solicit), NLM_F_CREATE);
+        let asked = lock(netlink).request(Message::NewNeighbour(solicit), NLM_F_CREATE);
         asked.map_err(Error::system(format!("have the kernel resolve {hop}")))?;
         sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));

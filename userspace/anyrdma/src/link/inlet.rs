@@ -1,5 +1,8 @@
 //! From a received frame to the protocol that it belongs to.
 
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::{Device, Incoming};
 use anyrdma_protocol::wire::ip::Datagram;
@@ -10,37 +13,90 @@ use super::LinkCounters;
 use crate::capture::Capture;
 use crate::memory::HostMemory;
 
+const MAX_STRAYS: usize = 4096;
+
+/// What tells our packets from the others that a shared socket brings.
+pub(crate) struct Intake {
+    pub(crate) slot: u8,
+    pub(crate) addresses: Vec<IpAddr>,
+    /// Intact frames for queue pair 1 or another process, which the background thread sorts.
+    pub(crate) strays: VecDeque<Vec<u8>>,
+}
+
 /// Takes one batch of frames.
 pub(crate) struct Inlet<'a> {
     pub(super) now: Instant,
+    /// Whether the caller is polling, so that what it leaves now is soon picked up.
+    pub(super) will_return: bool,
     pub(super) device: &'a mut Device,
+    pub(super) intake: &'a mut Intake,
     pub(super) capture: &'a mut Capture,
     pub(super) counters: &'a mut LinkCounters,
 }
 
 impl Inlet<'_> {
-    /// Delivers an Ethernet frame, or counts why not.
+    /// Delivers an Ethernet frame that the XDP program found to be ours, or counts why not.
     #[inline]
     pub(super) fn frame(&mut self, frame: Chunks<'_>) {
         self.capture.record(frame);
-        if self.deliver(frame).is_err() {
-            self.counters.dropped_malformed += 1;
+        match Datagram::parse_ethernet(frame) {
+            Ok(datagram) if datagram.destination_port != roce::PORT => {
+                self.counters.dropped_unsupported += 1
+            }
+            Ok(datagram) => {
+                self.deliver(&datagram, Packet::parse(&datagram), roce::has_valid_icrc(&datagram))
+            }
+            Err(_) => self.counters.dropped_malformed += 1,
         }
     }
 
+    /// Delivers a frame from a socket, whose ICRC has been checked and which may be another's.
     #[inline]
-    fn deliver(&mut self, frame: Chunks<'_>) -> Result<(), Malformed> {
-        let datagram = Datagram::parse_ethernet(frame)?;
-        if datagram.destination_port != roce::PORT {
-            self.counters.dropped_unsupported += 1;
-            return Ok(());
+    pub(super) fn reframed(&mut self, frame: &[u8], is_intact: bool) {
+        let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else {
+            return self.counters.dropped_malformed += 1;
+        };
+        let packet = Packet::parse(&datagram);
+        if is_intact
+            && packet.is_ok_and(|packet| packet.header.bth.dest_qp.slot() != self.intake.slot)
+        {
+            if self.intake.strays.len() < MAX_STRAYS {
+                self.intake.strays.push_back(frame.to_vec());
+            } else {
+                self.counters.dropped_forwarding += 1;
+            }
+        } else if self.admits(frame, &datagram) {
+            self.deliver(&datagram, packet, is_intact);
         }
-        let packet = Packet::parse(&datagram)?;
-        if roce::has_valid_icrc(&datagram) {
-            self.device.handle_packet(self.now, &Incoming::new(&datagram, packet), &mut HostMemory);
+    }
+
+    /// Whether a frame from a socket is for one of our addresses. If so, it is recorded.
+    #[inline]
+    pub(crate) fn admits(&mut self, frame: &[u8], datagram: &Datagram<'_>) -> bool {
+        let is_ours = self.intake.addresses.contains(&datagram.destination);
+        if is_ours {
+            self.capture.record(frame.into());
         } else {
-            self.counters.dropped_bad_icrc += 1;
+            self.counters.dropped_wrong_address += 1;
         }
-        Ok(())
+        is_ours
+    }
+
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        datagram: &Datagram<'_>,
+        packet: Result<Packet<'_>, Malformed>,
+        is_intact: bool,
+    ) {
+        match packet {
+            Ok(packet) if is_intact => self.device.handle_packet(
+                self.now,
+                &Incoming::new(datagram, packet),
+                &mut HostMemory,
+            ),
+            Ok(_) => self.counters.dropped_bad_icrc += 1,
+            Err(_) => self.counters.dropped_malformed += 1,
+        }
     }
 }

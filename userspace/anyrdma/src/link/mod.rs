@@ -1,7 +1,9 @@
 //! Links carry packets in batches. An engine has a set of them, and each peer's route names one.
 
+mod choice;
 mod inlet;
 mod set;
+pub(crate) mod udp;
 mod xdp;
 
 use std::fmt;
@@ -14,9 +16,10 @@ use anyrdma_protocol::wire::ip::Envelope;
 
 use crate::capture::Capture;
 
-pub(crate) use inlet::Inlet;
+pub(crate) use choice::open_xdp;
+pub(crate) use inlet::{Inlet, Intake};
 pub(crate) use set::Links;
-pub(crate) use xdp::XdpLink;
+pub use set::Route;
 pub use xdp::XdpMode;
 
 /// The most buffers that a link takes from one queue at a time.
@@ -27,6 +30,9 @@ pub(crate) trait Link: Send {
 
     /// The most packets that a peer like us can be sent at once without loss.
     fn max_window(&self) -> u32;
+
+    /// How many packets to stage between two flushes.
+    fn batch(&self) -> usize;
 
     /// These become readable when there is something to receive.
     fn descriptors(&self) -> Vec<RawFd>;
@@ -61,6 +67,8 @@ pub(crate) trait Link: Send {
 pub enum LinkKind {
     /// AF_XDP sockets, fed by our XDP program.
     Xdp(XdpMode),
+    /// Ordinary UDP sockets.
+    Udp,
 }
 
 impl LinkKind {
@@ -68,6 +76,7 @@ impl LinkKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Xdp(_) => "xdp",
+            Self::Udp => "udp",
         }
     }
 }
@@ -76,6 +85,7 @@ impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Xdp(mode) => write!(f, "xdp in {} mode", mode.name()),
+            Self::Udp => f.write_str("udp"),
         }
     }
 }
@@ -99,5 +109,15 @@ anyrdma_protocol::counters! {
         dropped_unsupported,
         /// Packets that we did not send, because the interface has stopped taking any.
         dropped_link_stalled,
+        /// Datagrams, each of up to 64 packets, that the kernel dropped because our socket was full.
+        dropped_socket_full,
+        /// Packets that the kernel refused to send. A warning says why.
+        dropped_send_refused,
+        /// Packets dropped because they were for an address of another interface.
+        dropped_wrong_address,
+        /// Packets that we read, and passed to the process that they were for.
+        forwarded,
+        /// Packets dropped because too many waited to be passed on.
+        dropped_forwarding,
     }
 }

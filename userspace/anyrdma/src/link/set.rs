@@ -9,14 +9,24 @@ use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
 use anyrdma_protocol::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 
-use super::{Inlet, Link, LinkCounters, LinkKind};
+use super::{Inlet, Intake, Link, LinkCounters, LinkKind};
 use crate::Result;
 use crate::capture::Capture;
 
 /// Routes are kept for good, since posted datagrams may outlive their destination's handle.
 const MAX_ROUTES: u32 = 1 << 20;
 
-struct Route {
+/// The way to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// Its name, for the device.
+    pub id: RouteId,
+    /// The most packets to keep in flight on it.
+    pub max_window: u32,
+}
+
+struct Entry {
     link: usize,
     envelope: Envelope,
 }
@@ -24,36 +34,34 @@ struct Route {
 pub(crate) struct Links {
     /// In order of preference.
     links: Vec<Box<dyn Link>>,
-    routes: Vec<Route>,
+    routes: Vec<Entry>,
     /// By source and peer address.
     route_ids: FxHashMap<(IpAddr, IpAddr), RouteId>,
-    counters: LinkCounters,
+    pub(crate) counters: LinkCounters,
+    pub(crate) intake: Intake,
     pub(crate) capture: Capture,
 }
 
 impl Links {
-    pub(crate) fn new(links: Vec<Box<dyn Link>>, capture: Capture) -> Self {
+    pub(crate) fn new(links: Vec<Box<dyn Link>>, intake: Intake, capture: Capture) -> Self {
         Self {
             links,
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
             counters: LinkCounters::default(),
+            intake,
             capture,
         }
     }
 
     /// Adds the route between two addresses, or renews it for all who use it.
-    pub(crate) fn set_route(
-        &mut self,
-        source: IpAddr,
-        peer: IpAddr,
-        envelope: Envelope,
-    ) -> Result<RouteId> {
-        // Every link reaches every peer that the kernel has a route to, so the first one serves.
-        let route = Route { link: 0, envelope };
-        if let Some(&id) = self.route_ids.get(&(source, peer)) {
+    pub(crate) fn set_route(&mut self, kind: LinkKind, envelope: Envelope) -> Result<Route> {
+        let link = self.links.iter().position(|link| link.kind() == kind).unwrap_or(0);
+        let (addresses, max_window) = (envelope.addresses(), self.links[link].max_window());
+        let route = Entry { link, envelope };
+        if let Some(&id) = self.route_ids.get(&addresses) {
             self.routes[id.0 as usize] = route;
-            return Ok(id);
+            return Ok(Route { id, max_window });
         }
         let id = RouteId(self.routes.len() as u32);
         if id.0 == MAX_ROUTES {
@@ -65,8 +73,8 @@ impl Links {
             .into());
         }
         self.routes.push(route);
-        self.route_ids.insert((source, peer), id);
-        Ok(id)
+        self.route_ids.insert(addresses, id);
+        Ok(Route { id, max_window })
     }
 
     pub(crate) fn kind_of(&self, route: RouteId) -> LinkKind {
@@ -78,7 +86,12 @@ impl Links {
     }
 
     pub(crate) fn max_window(&self) -> u32 {
-        self.links.iter().map(|link| link.max_window()).min().unwrap_or(1)
+        self.links[0].max_window()
+    }
+
+    #[inline]
+    pub(crate) fn batch(&self) -> usize {
+        self.links[0].batch()
     }
 
     pub(crate) fn descriptors(&self) -> Vec<RawFd> {
@@ -92,10 +105,21 @@ impl Links {
     }
 
     #[inline]
-    pub(crate) fn receive(&mut self, now: Instant, device: &mut Device) -> usize {
-        let mut inlet =
-            Inlet { now, device, capture: &mut self.capture, counters: &mut self.counters };
-        self.links.iter_mut().map(|link| link.receive(&mut inlet)).sum()
+    pub(crate) fn receive(
+        &mut self,
+        now: Instant,
+        device: &mut Device,
+        will_return: bool,
+    ) -> usize {
+        let Self { links, intake, capture, counters, .. } = self;
+        let mut inlet = Inlet { now, will_return, device, intake, capture, counters };
+        links.iter_mut().map(|link| link.receive(&mut inlet)).sum()
+    }
+
+    /// For frames that do not come through a link.
+    pub(crate) fn inlet<'a>(&'a mut self, now: Instant, device: &'a mut Device) -> Inlet<'a> {
+        let Self { intake, capture, counters, .. } = self;
+        Inlet { now, will_return: false, device, intake, capture, counters }
     }
 
     #[inline]

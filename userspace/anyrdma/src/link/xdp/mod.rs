@@ -17,6 +17,7 @@ use anyrdma_protocol::wire::roce::Outgoing;
 use super::{Inlet, Link, LinkCounters, LinkKind};
 use crate::capture::Capture;
 use crate::memory::HostMemory;
+use crate::share::name::Mailbox;
 use program::Program;
 use receiver::Receiver;
 use transmitter::Transmitter;
@@ -55,6 +56,8 @@ pub(crate) struct XdpLink {
     /// The first of this process's 256 source ports.
     first_port: u16,
     max_window: u32,
+    /// Last, so that it outlasts what it stands for.
+    _claim: Mailbox,
 }
 
 impl Link for XdpLink {
@@ -64,6 +67,11 @@ impl Link for XdpLink {
 
     fn max_window(&self) -> u32 {
         self.max_window
+    }
+
+    /// What one system call takes.
+    fn batch(&self) -> usize {
+        32
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -5,45 +5,47 @@
 mod verdict;
 
 use std::io;
-use std::net::IpAddr;
-use std::os::fd::{AsRawFd, RawFd};
 
-use aya::maps::{HashMap, PerCpuArray, XskMap};
-use aya::programs::links::FdLink;
-use aya::programs::{self, ProgramError, Xdp};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use anyrdma_protocol::wire::cm::gid;
+use aya::maps::{Array, HashMap, PerCpuArray, XskMap};
+use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 use super::XdpMode;
 use crate::error::os_error;
+use crate::fork::Private;
 use crate::host::Interface;
 use crate::link::LinkCounters;
 use verdict::Verdict;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/steer.o");
 
+/// Where the program runs, as the kernel's `XDP_FLAGS_*_MODE` say it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hook {
+    Stack = 2,
+    Driver = 4,
+}
+
 pub(super) struct Program {
     ebpf: Ebpf,
     /// The kernel detaches the program when this closes, however the process ends.
-    attachment: Option<(FdLink, programs::XdpMode)>,
+    attachment: Option<(Private, Hook)>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Program {
-    pub(super) fn load(interface: &Interface) -> io::Result<Self> {
+    pub(super) fn load(interface: &Interface, slot: u8) -> io::Result<Self> {
         // With the level at zero, the verifier removes the logging code.
         let logs = log::log_enabled!(log::Level::Debug);
         let level = if logs { u8::MAX } else { 0 };
-        let keys: Vec<_> = interface
-            .addresses
-            .iter()
-            .map(|address| match address {
-                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-                IpAddr::V6(address) => address.octets(),
-            })
-            .collect();
+        let keys: Vec<_> = interface.addresses.iter().map(|&ip| gid(ip).octets()).collect();
         let mut ebpf = EbpfLoader::new()
             .override_global("FIRST_ADDRESS", &keys[0], true)
+            .override_global("SLOT", &slot, true)
             .override_global(aya_log::LEVEL, &level, true)
             .map_max_entries("SOCKETS", interface.receive_queues)
             .map_max_entries("ADDRESSES", keys.len() as u32)
@@ -63,16 +65,15 @@ impl Program {
         mode: XdpMode,
         multi_buffer: bool,
     ) -> io::Result<()> {
-        let hook = if mode == XdpMode::Generic {
-            programs::XdpMode::Skb
-        } else {
-            programs::XdpMode::Driver
-        };
+        let hook = if mode == XdpMode::Generic { Hook::Stack } else { Hook::Driver };
         // Attaching resets the queues of many NICs, so do it no more often than needed.
         if self.attachment.as_ref().is_some_and(|attached| attached.1 == hook) {
             return Ok(());
         }
         self.attachment = None;
+        let map = self.ebpf.map_mut("IS_GENERIC").ok_or_else(stale_object)?;
+        let mut is_generic = Array::<_, u8>::try_from(map).map_err(os_error)?;
+        is_generic.set(0, u8::from(hook == Hook::Stack), 0).map_err(os_error)?;
         let link = match self.attach_variant(interface, hook, multi_buffer) {
             // A veth goes by its peer's MTU.
             Err(error) if error.raw_os_error() == Some(libc::ERANGE) => {
@@ -87,21 +88,16 @@ impl Program {
     fn attach_variant(
         &mut self,
         interface: u32,
-        hook: programs::XdpMode,
+        hook: Hook,
         multi_buffer: bool,
-    ) -> io::Result<FdLink> {
+    ) -> io::Result<Private> {
         let name = if multi_buffer { "anyrdma_frags" } else { "anyrdma" };
         let program: &mut Xdp =
             self.ebpf.program_mut(name).ok_or_else(stale_object)?.try_into().map_err(os_error)?;
         if let Err(ProgramError::NotLoaded) = program.fd() {
             program.load().map_err(os_error)?;
         }
-        let id = program.attach_to_if_index(interface, hook).map_err(|error| match error {
-            ProgramError::SyscallError(error) => error.io_error,
-            error => os_error(error),
-        })?;
-        // Aya may fall back to netlink, which would outlive a crash. That fails here, and detaches.
-        FdLink::try_from(program.take_link(id).map_err(os_error)?).map_err(os_error)
+        create_link(program.fd().map_err(os_error)?.as_fd(), interface, hook).map(Private::adopt)
     }
 
     /// Takes one socket per receive queue, in order.
@@ -138,6 +134,22 @@ impl Program {
         if let Some(log) = &mut self.log {
             log.flush();
         }
+    }
+}
+
+/// Aya's way to attach hides the descriptor, which a forked child must close, and may fall back to
+/// netlink, which would outlive a crash.
+fn create_link(program: BorrowedFd<'_>, interface: u32, hook: Hook) -> io::Result<OwnedFd> {
+    const BPF_LINK_CREATE: libc::c_int = 28;
+    const BPF_XDP: u32 = 37;
+    let request = [program.as_raw_fd() as u32, interface, BPF_XDP, hook as u32];
+    // SAFETY: the request is the start of `union bpf_attr`, and the kernel only reads it.
+    match unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, request.as_ptr(), size_of_val(&request))
+    } {
+        // SAFETY: the descriptor is new.
+        link @ 0.. => Ok(unsafe { OwnedFd::from_raw_fd(link as RawFd) }),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

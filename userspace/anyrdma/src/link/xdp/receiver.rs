@@ -5,9 +5,11 @@ use std::os::fd::{AsRawFd, RawFd};
 use anyrdma_protocol::wire::Chunks;
 use xsk_rs::{FillQueue, FrameDesc, RxQueue, Umem};
 
+use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
 
 pub(super) struct Receiver {
+    _closed_in_child: ClosedInChild,
     umem: Umem,
     rx: RxQueue,
     fill: FillQueue,
@@ -35,6 +37,7 @@ impl Receiver {
             (frames.len() / 16).min(RECEIVE_BATCH),
         );
         Self {
+            _closed_in_child: ClosedInChild::new(rx.fd().as_raw_fd()),
             umem,
             rx,
             fill,

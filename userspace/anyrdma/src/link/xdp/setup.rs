@@ -11,6 +11,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Shape};
 use super::{Program, Transmitter, XdpLink, XdpMode, transmitter};
 use crate::host::Interface;
+use crate::share::name::Mailbox;
 use crate::{Config, Error, Result};
 
 /// The largest MTU at which every driver fits a frame into one buffer.
@@ -21,12 +22,19 @@ const FRAME_BUDGET: u32 = 8192;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl XdpLink {
-    pub(crate) fn open(interface: &Interface, config: &Config, mtu: Mtu, slot: u8) -> Result<Self> {
+    /// Takes the first of `modes` that works.
+    pub(crate) fn open(
+        interface: &Interface,
+        config: &Config,
+        modes: &[XdpMode],
+        (mtu, slot): (Mtu, u8),
+        claim: Mailbox,
+    ) -> Result<Self> {
         check_capabilities()?;
         let name = &interface.name;
         let share = (FRAME_BUDGET / interface.receive_queues).clamp(64, 1024);
         let ring_frames = config.ring_frames.unwrap_or(1 << share.ilog2());
-        let program = Program::load(interface).map_err(|cause| match Errno::from_io_error(&cause) {
+        let program = Program::load(interface, slot).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::PERM) => Error::interface(
                 name,
                 "cannot get an XDP program, because the kernel forbids bpf() here; leave the user namespace, or let the container make that call",
@@ -35,9 +43,7 @@ impl XdpLink {
         })?;
         let mut attempt = Attempt { interface, program, ring_frames };
         let mut reasons = Vec::new();
-        for mode in
-            XdpMode::ALL.into_iter().filter(|&mode| config.xdp_mode.is_none_or(|only| only == mode))
-        {
+        for &mode in modes {
             match attempt.bind(mode) {
                 Ok((transmitter, receivers)) => {
                     let frames_per_packet =
@@ -50,6 +56,7 @@ impl XdpLink {
                         first_port: 0xC000 | u16::from(slot) << 8,
                         // Half the ring, which leaves room for ACKs and a second busy connection.
                         max_window: ring_frames / frames_per_packet / 2,
+                        _claim: claim,
                     });
                 }
                 Err(cause) => {
@@ -115,7 +122,7 @@ impl Attempt<'_> {
             return Err(Error::interface(
                 name,
                 format!(
-                    "already has an XDP program or AF_XDP socket, perhaps another anyrdma process's (see: ip link show {name}); stop its owner, or use another interface"
+                    "already has another program's XDP program or AF_XDP socket (see: ip link show {name}); stop its owner, or use --link udp"
                 ),
             ));
         }

@@ -10,6 +10,7 @@ use xsk_rs::{Socket, Umem};
 
 use super::{Receiver, Transmitter, XdpMode, transmitter};
 use crate::error::os_error;
+use crate::memory::mappings;
 
 pub(super) const FRAME_SIZE: u32 = 4096;
 /// The kernel keeps the first 256 bytes of every buffer.
@@ -39,6 +40,11 @@ pub(super) fn open(
     let count = shape.ring_frames + if queue == 0 { transmitter::FRAMES } else { 0 };
     let count = NonZeroU32::new(count).ok_or(io::ErrorKind::InvalidInput)?;
     let (umem, mut rx_frames) = Umem::new(layout, count, false).map_err(os_error)?;
+    // SAFETY: the buffer is this UMEM's, and no ring has it yet.
+    let start = unsafe { umem.data(&rx_frames[0]) }.contents().as_ptr() as u64
+        / u64::from(FRAME_SIZE)
+        * u64::from(FRAME_SIZE);
+    mappings::keep_from_children(start..start + u64::from(count.get() * FRAME_SIZE));
     let tx_frames = rx_frames.split_off(shape.ring_frames as usize);
 
     let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
@@ -56,9 +62,11 @@ pub(super) fn open(
         // SAFETY: the hazard is libxdp detaching its own program twice, and it loads none here.
         let (tx, rx, rings) =
             unsafe { Socket::new(config, &umem, &interface, queue) }.map_err(os_error)?;
-        // libxdp omits this, and a child program would keep the queue bound after we are gone.
-        // SAFETY: `rx` keeps the descriptor open for longer than this call.
-        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) }, FdFlags::CLOEXEC)?;
+        // SAFETY: `rx` keeps the descriptor open for longer than this closure.
+        let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
+        // libxdp does neither, and a child would keep the queue bound after we are gone.
+        fcntl_setfd(socket, FdFlags::CLOEXEC)?;
+        mappings::keep_rings_from_children(socket);
         Ok::<_, io::Error>((tx, rx, rings))
     };
     let (mut tx, rx, rings) = bind()?;

@@ -1,5 +1,6 @@
 //! The transmit and completion rings of one AF_XDP socket.
 
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
@@ -8,6 +9,7 @@ use anyrdma_protocol::wire::{ChunksMut, MAX_CHUNKS};
 use xsk_rs::{CompQueue, FrameDesc, TxQueue, Umem};
 
 use super::socket::FRAME_CAPACITY;
+use crate::fork::ClosedInChild;
 
 /// The transmit buffers, and the size of both rings.
 pub(super) const FRAMES: u32 = 256;
@@ -17,6 +19,7 @@ const CONTINUES: u32 = 1;
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(super) struct Transmitter {
+    _closed_in_child: ClosedInChild,
     umem: Umem,
     tx: TxQueue,
     completions: CompQueue,
@@ -42,6 +45,7 @@ impl Transmitter {
         frames: Vec<FrameDesc>,
     ) -> Self {
         Self {
+            _closed_in_child: ClosedInChild::new(tx.fd().as_raw_fd()),
             umem,
             tx,
             completions,

@@ -1,0 +1,91 @@
+//! Puts back the headers that a UDP socket took off, and checks the ICRC that covers them.
+//!
+//! A socket shows all that the ICRC covers but the IPv4 ID. A CRC is linear, so the difference
+//! between the right ICRC and the one for a guessed ID, run backwards to the ID's place, is the
+//! error of the guess. If that is wider than the ID's 16 bits, the packet is damaged.
+
+use super::{Bth, PORT, icrc};
+use crate::wire::envelope::{IP, IPV4_ID};
+use crate::wire::ip::{Envelope, Marking};
+
+/// CRC-32's polynomial. As in all values here, the top bit stands for 1 and the lowest for x^31.
+const POLYNOMIAL: u32 = 0xEDB8_8320;
+const ONE: u32 = 1 << 31;
+/// x^-1, since x times this is the polynomial without its constant term.
+const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
+
+/// Rebuilds the frames of the datagrams from one socket.
+#[derive(Debug, Default)]
+pub struct Reframer {
+    /// The last distance that was run backwards, in bytes, and the factor that does so.
+    rewind: Option<(usize, u32)>,
+}
+
+impl Reframer {
+    /// `frame` is a UDP payload behind [`header_len`](Envelope::header_len) spare bytes, which
+    /// get the headers. Returns the IPv4 ID that makes the ICRC right, or `None` if none does.
+    ///
+    /// A right `guess` of the ID is faster, and gives 32 bits of protection in place of 16.
+    #[inline]
+    pub fn reframe(
+        &mut self,
+        envelope: &Envelope,
+        marking: Marking,
+        frame: &mut [u8],
+        guess: u16,
+    ) -> Option<u16> {
+        let len = frame.len();
+        if len < envelope.header_len() {
+            return None;
+        }
+        envelope.emit_masked(frame, len, marking.source_port, PORT);
+        envelope.set_id(frame, guess);
+        let id = self.find_id(envelope, frame, guess);
+        envelope.set_id(frame, id.unwrap_or(guess));
+        envelope.unmask(frame, len, marking.traffic_class);
+        id
+    }
+
+    #[inline]
+    fn find_id(&mut self, envelope: &Envelope, frame: &mut [u8], guess: u16) -> Option<u16> {
+        let (body, &mut sealed) = frame.split_last_chunk_mut::<{ icrc::LEN }>()?;
+        let variant = envelope.header_len() + Bth::VARIANT_BYTE;
+        let unmasked = std::mem::replace(body.get_mut(variant)?, 0xFF);
+        let computed = icrc::compute(std::iter::once(&body[IP..]));
+        body[variant] = unmasked;
+        let difference = u32::from_le_bytes(computed) ^ u32::from_le_bytes(sealed);
+        if difference == 0 {
+            return Some(guess);
+        }
+        if !envelope.is_ipv4() {
+            return None;
+        }
+        let error = multiply(difference, self.rewind(body.len() - IPV4_ID));
+        Some(guess ^ u16::try_from(error).ok()?.swap_bytes())
+    }
+
+    /// x^(-8 * bytes).
+    fn rewind(&mut self, bytes: usize) -> u32 {
+        if let Some((_, factor)) = self.rewind.filter(|cached| cached.0 == bytes) {
+            return factor;
+        }
+        let (mut factor, mut square, mut exponent) = (ONE, INVERSE_X, 8 * bytes);
+        while exponent > 0 {
+            if exponent & 1 == 1 {
+                factor = multiply(factor, square);
+            }
+            (square, exponent) = (multiply(square, square), exponent >> 1);
+        }
+        self.rewind.insert((bytes, factor)).1
+    }
+}
+
+/// The product of two polynomials, modulo CRC-32's.
+fn multiply(a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    for power in 0..32 {
+        product ^= b * (a >> (31 - power) & 1);
+        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+    }
+    product
+}

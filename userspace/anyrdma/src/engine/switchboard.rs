@@ -1,0 +1,171 @@
+//! Gets each packet that no socket filter can steer to the process that it is for.
+//!
+//! Every process reads the port's common socket, where queue pair 1 is. A request belongs to
+//! whoever has claimed its port, and any other message to the slot in its connection's ID. If no
+//! such process exists, the reader answers. Only the background thread runs this.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::roce::Device;
+use anyrdma_protocol::roce::cm::{Id, Message};
+use anyrdma_protocol::wire::cm::{Body, Q_KEY};
+use anyrdma_protocol::wire::ip::{Datagram, Envelope};
+use anyrdma_protocol::wire::roce::{Mtu, Operation, Packet, Qpn};
+use arrayvec::ArrayVec;
+use rustc_hash::FxHashMap;
+use rustix::net::RecvFlags;
+
+use super::connections::Connections;
+use crate::link::udp::Receiver;
+use crate::link::{Links, RECEIVE_BATCH};
+use crate::share::name::{self, Mailbox, Name};
+use crate::share::{Port, Slot};
+
+/// A mailbox may hold as few as ten letters, so those for a busy process wait here.
+const MAX_WAITING: usize = 4096;
+const RETRY_AFTER: Duration = Duration::from_millis(1);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Switchboard {
+    port: Port,
+    common: Receiver,
+    /// The ports of connection management that this endpoint has.
+    pub(crate) claims: FxHashMap<Name, Mailbox>,
+    pub(crate) connections: Connections,
+    /// Frames for other processes, with when they came.
+    waiting: VecDeque<(Instant, Vec<u8>)>,
+}
+
+impl Switchboard {
+    pub(super) fn new(port: Port, common: Receiver, connections: Connections) -> Self {
+        Self { port, common, claims: FxHashMap::default(), connections, waiting: VecDeque::new() }
+    }
+
+    pub(super) fn descriptors(&self) -> [RawFd; 2] {
+        [self.common.descriptor(), self.connections.courier.descriptor()]
+    }
+
+    /// Does a batch of work, and returns when to do the next.
+    pub(super) fn run(
+        &mut self,
+        now: Instant,
+        slot: &Slot,
+        links: &mut Links,
+        device: &mut Device,
+    ) -> Option<Instant> {
+        let mut has_more = self.common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
+        let mut ours = Vec::new();
+        for mailbox in self.claims.values().chain([&slot.mailbox]) {
+            has_more |= self.read(mailbox, &mut ours);
+        }
+        let room = MAX_WAITING - self.waiting.len();
+        links.counters.dropped_forwarding += links.intake.strays.len().saturating_sub(room) as u64;
+        self.waiting.extend(links.intake.strays.drain(..).take(room).map(|frame| (now, frame)));
+        self.forward(now, slot, links, &mut ours);
+
+        // A goodbye must not overtake the last data or ACK, which came by another way.
+        if !ours.is_empty() {
+            (0..MAX_WAITING / RECEIVE_BATCH)
+                .take_while(|_| links.receive(now, device, false) >= RECEIVE_BATCH)
+                .for_each(drop);
+        }
+        ours.iter().for_each(|frame| self.deliver(now, frame, links, device));
+        let connections = &mut self.connections;
+        while let Some((id, cause)) = connections.courier.poll_refusal() {
+            connections.manager.handle_refusal(now, id, cause);
+        }
+        connections.run(now, &mut links.capture);
+        let retry = self.waiting.front().map(|_| now + RETRY_AFTER);
+        has_more.then_some(now).or(Instant::earliest(retry, connections.manager.poll_timeout()))
+    }
+
+    /// Answers newcomers, and collects forwarded frames. Returns whether more may wait.
+    fn read(&self, mailbox: &Mailbox, frames: &mut Vec<Vec<u8>>) -> bool {
+        let mut bytes = [0; Envelope::MAX_LEN + (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize];
+        for _ in 0..RECEIVE_BATCH {
+            let Ok(letter) = name::receive(mailbox, &mut bytes, RecvFlags::empty()) else {
+                return false;
+            };
+            match &bytes[..letter.len] {
+                Port::REQUEST => self.port.offer(&letter),
+                frame if letter.is_from_our_user() => frames.push(frame.to_vec()),
+                _ => {}
+            }
+        }
+        true
+    }
+
+    fn forward(&mut self, now: Instant, slot: &Slot, links: &mut Links, ours: &mut Vec<Vec<u8>>) {
+        let mut busy = Vec::new();
+        'frames: for (since, frame) in std::mem::take(&mut self.waiting) {
+            for name in owners(&frame) {
+                if name == Name::Slot(slot.number) || self.claims.contains_key(&name) {
+                    break;
+                }
+                let sent = if busy.contains(&name) {
+                    Err(ErrorKind::WouldBlock)
+                } else {
+                    name.send(&frame).map_err(|error| error.kind())
+                };
+                match sent {
+                    Ok(()) => links.counters.forwarded += 1,
+                    Err(ErrorKind::ConnectionRefused) => continue,
+                    Err(_) if now - since > GIVE_UP_AFTER => links.counters.dropped_forwarding += 1,
+                    Err(_) => {
+                        busy.extend(Some(name).filter(|name| !busy.contains(name)));
+                        self.waiting.push_back((since, frame));
+                    }
+                }
+                continue 'frames;
+            }
+            ours.push(frame);
+        }
+    }
+
+    fn deliver(&mut self, now: Instant, frame: &[u8], links: &mut Links, device: &mut Device) {
+        let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
+        let (packet, mut inlet) = (Packet::parse(&datagram), links.inlet(now, device));
+        if !inlet.admits(frame, &datagram) {
+            return;
+        }
+        match packet.as_ref().ok().and_then(message) {
+            Some(message) => self.connections.manager.handle_message(
+                now,
+                (datagram.destination, datagram.source),
+                message,
+            ),
+            None => inlet.deliver(&datagram, packet, true),
+        }
+    }
+}
+
+fn message(packet: &Packet<'_>) -> Option<Message> {
+    match (packet.header.bth.dest_qp, packet.header.operation) {
+        (Qpn::MANAGEMENT, Operation::Datagram { deth, .. }) if deth.q_key == Q_KEY => {
+            Message::parse(packet.payload.head()).ok()
+        }
+        _ => None,
+    }
+}
+
+/// The names under which a frame's recipient may be found, best first.
+fn owners(frame: &[u8]) -> ArrayVec<Name, 2> {
+    let packet =
+        Datagram::parse_ethernet(frame.into()).and_then(|datagram| Packet::parse(&datagram));
+    let Ok(packet) = packet else { return ArrayVec::new() };
+    match message(&packet) {
+        Some(Message {
+            body: Body::Request { addresses, .. } | Body::Lookup { addresses, .. },
+            ..
+        }) => {
+            let (space, server) = (addresses.space, addresses.server);
+            [Name::port(space, server), Name::Port(space, None, server.port())].into()
+        }
+        Some(message) => [Name::Slot(Id(message.to).slot())].into_iter().collect(),
+        None => [Name::Slot(packet.header.bth.dest_qp.slot())].into_iter().collect(),
+    }
+}

@@ -1,0 +1,82 @@
+//! Sends the messages of connection management, and learns why they do not arrive.
+//!
+//! They always take a socket. So answering a stranger needs no neighbour lookup, and ICMP errors
+//! come back to us.
+
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::RawFd;
+
+use anyrdma_protocol::roce::cm::{Cause, Datagram, Id, Message};
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::roce::{Bth, Outgoing};
+use anyrdma_protocol::wire::{ChunksMut, cm};
+use rustix::io::Errno;
+
+use super::socket::{Headers, Socket};
+use crate::capture::Capture;
+
+/// The BTH and the DETH.
+const HEADERS_LEN: usize = Bth::LEN + 8;
+const PACKET_LEN: usize = HEADERS_LEN + cm::LEN + 4;
+
+pub(crate) struct Courier {
+    socket: Socket,
+    port: u16,
+    scope: u32,
+}
+
+impl Courier {
+    pub(super) fn open(scope: u32) -> io::Result<Self> {
+        let (socket, port) = Socket::for_sending()?;
+        socket.keep_errors()?;
+        Ok(Self { socket, port, scope })
+    }
+
+    /// It signals when there is something for [`poll_refusal`](Self::poll_refusal).
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.socket.descriptor()
+    }
+
+    /// Fails only if sending again would be in vain.
+    pub(crate) fn send(&self, datagram: &Datagram, capture: &mut Capture) -> Result<(), Cause> {
+        let (source, destination) = datagram.hosts;
+        let envelope =
+            Envelope::new(([0; 6], source), ([0; 6], destination)).ok_or(Cause::NoRoute)?;
+        let mut buffer = [0; Envelope::MAX_LEN + PACKET_LEN];
+        let frame = &mut buffer[..envelope.header_len() + PACKET_LEN];
+        let marking = Marking { source_port: self.port, traffic_class: 0 };
+        let outgoing = Outgoing::new(&envelope, &datagram.header, cm::LEN);
+        let Ok(()) = outgoing.emit(&mut ChunksMut::from(&mut *frame), marking, |payload| {
+            payload.copy_from_slice(&datagram.payload);
+            Ok::<_, Infallible>(())
+        });
+        capture.record((&*frame).into());
+        let headers = Headers { source, destination, traffic_class: 0, segment: PACKET_LEN };
+        let send = || self.socket.send(&frame[envelope.header_len()..], &headers, self.scope);
+        // The first failure may be the report of an earlier message's.
+        match send().or_else(|_| send()).map_err(|error| Errno::from_io_error(&error)) {
+            Err(Some(Errno::PERM)) => Err(Cause::Prohibited),
+            Err(Some(Errno::NETUNREACH)) => Err(Cause::NoRoute),
+            _ => Ok(()),
+        }
+    }
+
+    /// A connection whose message has been refused. Only a refusal that quotes its ID counts,
+    /// which a stranger cannot guess.
+    pub(crate) fn poll_refusal(&self) -> Option<(Id, Cause)> {
+        loop {
+            let mut quote = [0; PACKET_LEN];
+            let cause = match self.socket.take_error(&mut quote)? {
+                (Errno::CONNREFUSED, _) => Cause::PortClosed,
+                // These ICMP codes say "administratively prohibited".
+                (Errno::ACCESS, _) | (_, 9 | 10 | 13) => Cause::Prohibited,
+                (Errno::HOSTUNREACH | Errno::NETUNREACH, _) => Cause::NoRoute,
+                _ => continue,
+            };
+            if let Ok(message) = Message::parse(&quote[HEADERS_LEN..]) {
+                return Some((Id(message.from), cause));
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Gathers packets into bursts, each of which the kernel takes in one call and then segments.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::Transmit;
+use anyrdma_protocol::wire::ChunksMut;
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::roce::{Mtu, Outgoing};
+use rustix::io::Errno;
+
+use super::socket::{Headers, Socket};
+use crate::capture::Capture;
+use crate::memory::HostMemory;
+
+/// Each costs a descriptor, and paths share them.
+const SOURCE_PORTS: usize = 8;
+/// What every kernel with GSO takes in one call.
+const MAX_SEGMENTS: u16 = 64;
+const MAX_BURST_BYTES: usize = 65_487;
+const MAX_BURSTS: usize = 256;
+/// The ICRC covers headers that we do not send. They are built over the bytes before a packet.
+const HEADROOM: usize = Envelope::MAX_LEN;
+const BUFFER: usize = 256 << 10;
+const MAX_PACKET: usize = (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize;
+/// A socket that takes nothing for this long has filled up with packets for a dead neighbour.
+const STALL_TIMEOUT: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy)]
+struct Burst {
+    socket: usize,
+    /// A burst stays whole up to the receiving socket, so it must be for one process.
+    slot: u8,
+    headers: Headers,
+    start: usize,
+    len: usize,
+    segments: u16,
+}
+
+pub(super) struct Transmitter {
+    /// With their ports.
+    sockets: Vec<(Socket, u16)>,
+    scope: u32,
+    max_segments: u16,
+    buffer: Box<[u8]>,
+    used: usize,
+    bursts: VecDeque<Burst>,
+    stuck_since: Option<Instant>,
+    pub(super) refused: u64,
+    pub(super) stalled: u64,
+    last_error: Option<Errno>,
+}
+
+impl Transmitter {
+    /// `scope` is the index of the interface that link-local peers are on.
+    pub(super) fn open(scope: u32) -> io::Result<Self> {
+        let sockets: Vec<_> =
+            (0..SOURCE_PORTS).map(|_| Socket::for_sending()).collect::<io::Result<_>>()?;
+        for (socket, _) in &sockets {
+            // Nothing reads these, so strangers must not fill them.
+            socket.size_receive_buffer(Some(0))?;
+        }
+        Ok(Self {
+            max_segments: if sockets[0].0.can_segment() { MAX_SEGMENTS } else { 1 },
+            sockets,
+            scope,
+            buffer: vec![0; BUFFER].into(),
+            used: HEADROOM,
+            bursts: VecDeque::with_capacity(MAX_BURSTS),
+            stuck_since: None,
+            refused: 0,
+            stalled: 0,
+            last_error: None,
+        })
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.used + MAX_PACKET <= BUFFER && self.bursts.len() < MAX_BURSTS
+    }
+
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.bursts.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn stage(
+        &mut self,
+        envelope: &Envelope,
+        packet: &Transmit<'_>,
+        capture: &mut Capture,
+    ) -> Result<(), Fault> {
+        let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
+        let (start, len) = (self.used, outgoing.frame_len() - envelope.header_len());
+        let ((source, destination), traffic_class) = (envelope.addresses(), packet.traffic_class);
+        let alone = Burst {
+            socket: usize::from(packet.path.0) % SOURCE_PORTS,
+            slot: packet.header.bth.dest_qp.slot(),
+            headers: Headers { source, destination, traffic_class, segment: len },
+            start,
+            len,
+            segments: 1,
+        };
+        let joined = self
+            .bursts
+            .back_mut()
+            .filter(|last| last.segments < self.max_segments && last.takes(&alone));
+        let outgoing = outgoing.with_ip_id(joined.as_ref().map_or(0, |last| last.segments));
+        let marking = Marking { source_port: self.sockets[alone.socket].1, traffic_class };
+
+        let mut covered = [0; HEADROOM];
+        covered.copy_from_slice(&self.buffer[start - HEADROOM..start]);
+        let mut frame =
+            ChunksMut::from(&mut self.buffer[start - envelope.header_len()..start + len]);
+        let mut payload = packet.payload;
+        let built = outgoing.emit(&mut frame, marking, |part| payload.read(&HostMemory, part));
+        if built.is_ok() {
+            capture.record(frame.as_chunks());
+        }
+        self.buffer[start - HEADROOM..start].copy_from_slice(&covered);
+        built?;
+
+        self.used += len;
+        match joined {
+            Some(last) => (last.len, last.segments) = (last.len + len, last.segments + 1),
+            None => self.bursts.push_back(alone),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self, now: Instant) {
+        while let Some(&burst) = self.bursts.front() {
+            let bytes = &self.buffer[burst.start..][..burst.len];
+            match self.sockets[burst.socket].0.send(bytes, &burst.headers, self.scope) {
+                Ok(()) => self.stuck_since = None,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    if now - *self.stuck_since.get_or_insert(now) < STALL_TIMEOUT {
+                        return;
+                    }
+                    self.stalled += u64::from(burst.segments);
+                }
+                Err(error) => self.note_refusal(&burst, &error),
+            }
+            self.bursts.pop_front();
+        }
+        self.used = HEADROOM;
+    }
+
+    /// The packets are lost, like any that the network drops.
+    #[cold]
+    fn note_refusal(&mut self, burst: &Burst, error: &io::Error) {
+        self.refused += u64::from(burst.segments);
+        let errno = Errno::from_io_error(error);
+        if errno == Some(Errno::IO) && burst.segments > 1 {
+            tracing::info!(
+                "the route to {} takes no GSO, so packets now go one by one",
+                burst.headers.destination
+            );
+            self.max_segments = 1;
+        } else if std::mem::replace(&mut self.last_error, errno) != errno {
+            let advice = match errno {
+                Some(Errno::PERM) => "let UDP port 4791 out through this host's firewall",
+                Some(Errno::MSGSIZE) => {
+                    "an MTU on the way is too small: raise it, or lower the mtu setting at both ends"
+                }
+                _ => "check that the interface still has its address and its route",
+            };
+            tracing::warn!("cannot send to {}: {error}; {advice}", burst.headers.destination);
+        }
+    }
+}
+
+impl Burst {
+    /// Whether `next`, a single packet, can be this burst's next segment.
+    #[inline]
+    fn takes(&self, next: &Self) -> bool {
+        let segment = self.headers.segment;
+        (self.socket, self.slot, self.headers)
+            == (next.socket, next.slot, Headers { segment, ..next.headers })
+            && self.len == segment * usize::from(self.segments)
+            && next.len <= segment
+            && self.len + next.len <= MAX_BURST_BYTES
+    }
+}

@@ -1,0 +1,60 @@
+//! The only code that touches registered memory by address.
+
+#[cfg_attr(not(target_arch = "x86_64"), path = "unguarded.rs")]
+mod guarded;
+pub(crate) mod mappings;
+
+use std::ptr;
+
+use anyrdma_protocol::memory::{Atomic, Fault, Memory};
+
+pub(crate) use guarded::catch_faults;
+
+/// This process's memory.
+///
+/// The device passes only ranges inside live registrations. Those of a [`Region`](crate::Region)
+/// stay mapped until the device releases them, and are touched only under the engine's lock, unless
+/// nothing else can reach them. For the others, [`Raw`](crate::raw::Raw)'s user answers.
+pub(crate) struct HostMemory;
+
+impl Memory for HostMemory {
+    #[inline]
+    fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
+        // SAFETY: see the type. `out` is exclusive, so it cannot overlap.
+        unsafe { guarded::copy(out.as_mut_ptr(), pointer(address), out.len()) }
+    }
+
+    #[inline]
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        let Some((&last, body)) = bytes.split_last() else {
+            return Ok(());
+        };
+        // SAFETY: see the type. Nothing holds a reference into a region that can be written.
+        unsafe {
+            guarded::copy(pointer(address), body.as_ptr(), body.len())?;
+            // RDMA programs watch the last byte of a WRITE to learn that all of it has landed.
+            guarded::store_last(pointer(address).add(body.len()), last)
+        }
+    }
+
+    fn atomic(&mut self, address: u64, atomic: Atomic) -> Result<u64, Fault> {
+        let word = pointer(address).cast();
+        // SAFETY: see the type. The device has checked the alignment.
+        unsafe {
+            match atomic {
+                Atomic::FetchAdd(addend) => guarded::fetch_add(word, addend),
+                Atomic::CompareSwap { expected, new } => guarded::compare_swap(word, expected, new),
+                _ => Err(Fault),
+            }
+        }
+    }
+
+    fn store(&mut self, address: u64, bytes: [u8; 8]) -> Result<(), Fault> {
+        // SAFETY: as for an atomic.
+        unsafe { guarded::store(pointer(address).cast(), u64::from_ne_bytes(bytes)) }
+    }
+}
+
+pub(crate) fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}

@@ -1,0 +1,187 @@
+//! Connection management, step by step. See [`anyrdma_protocol::roce::cm`] for the steps.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::roce;
+use anyrdma_protocol::roce::cm::{Addresses, Id, Manager, Offer, Path, PortSpace, Request};
+
+use super::random;
+use crate::api::Handle;
+use crate::share::name::{Mailbox, Name};
+use crate::{Endpoint, Error, Result};
+
+pub use crate::engine::Sink;
+
+/// An address and port that no other endpoint in the network namespace can have meanwhile.
+#[derive(Debug)]
+pub struct Port {
+    handle: Handle,
+    space: PortSpace,
+    address: SocketAddr,
+}
+
+/// Keeps requests coming. Dropping it refuses those that have not been adopted.
+#[derive(Debug)]
+pub struct Listening(Handle, Id);
+
+/// One connection or lookup. Dropping it tells the peer.
+#[derive(Debug)]
+pub struct Connection(Handle, Id);
+
+/// A port number for a client. Nothing is steered by it, so it need not be unique.
+pub fn any_port() -> Result<u16> {
+    const EPHEMERAL: std::ops::Range<u32> = 32768..61000;
+    random().map(|[number]| (EPHEMERAL.start + number % EPHEMERAL.len() as u32) as u16)
+}
+
+impl Port {
+    /// The address is a wildcard, loopback, or one of the interface's. Port 0 asks for a free one.
+    pub fn claim(endpoint: &Endpoint, space: PortSpace, address: SocketAddr) -> Result<Self> {
+        let (handle, ip) = (endpoint.0.clone(), address.ip().to_canonical());
+        if !(ip.is_unspecified() || ip.is_loopback()) {
+            handle.interface.check_has(ip)?;
+        }
+        for _ in 0..if address.port() == 0 { 64 } else { 1 } {
+            let address =
+                SocketAddr::new(ip, if address.port() == 0 { any_port()? } else { address.port() });
+            let others = handle.interface.addresses.clone();
+            let claimed = handle.at_home(move || claim(space, address, others));
+            let claimed = claimed.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()));
+            if let Some(mailbox) = claimed.map_err(Error::system(format!("claim {address}")))? {
+                handle.with(|engine| {
+                    engine.watch_claim(&mailbox)?;
+                    engine
+                        .manage(|board, _| board.claims.insert(Name::port(space, address), mailbox))
+                })?;
+                return Ok(Self { handle, space, address });
+            }
+        }
+        Err(Error::AddressInUse(address))
+    }
+
+    /// The address, with the port that was chosen.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Has `sink` get a request for each client, which must then be [adopted](Connection::adopt).
+    pub fn listen(&self, sink: Sink) -> Result<Listening> {
+        let id = open(&self.handle, sink, |manager, _| manager.listen(self.space, self.address))?;
+        Ok(Listening(self.handle.clone(), id))
+    }
+}
+
+/// A wildcard excludes each of `addresses` and loopback, and each of those a wildcard.
+fn claim(
+    space: PortSpace,
+    address: SocketAddr,
+    mut addresses: Vec<IpAddr>,
+) -> io::Result<Option<Mailbox>> {
+    let mailbox = Name::port(space, address).claim()?;
+    addresses.extend([IpAddr::from([127, 0, 0, 1]), std::net::Ipv6Addr::LOCALHOST.into()]);
+    let rivals = if address.ip().is_unspecified() {
+        addresses.into_iter().map(Some).collect()
+    } else {
+        vec![None]
+    };
+    for rival in rivals {
+        if Name::Port(space, rival, address.port()).is_claimed()? {
+            return Ok(None);
+        }
+    }
+    Ok(mailbox)
+}
+
+fn open(
+    handle: &Handle,
+    sink: Sink,
+    create: impl FnOnce(&mut Manager, Instant) -> Result<Id, roce::Error>,
+) -> Result<Id> {
+    Ok(handle.with(|engine| {
+        engine.manage(|board, now| {
+            create(&mut board.connections.manager, now)
+                .inspect(|&id| board.connections.set_sink(id, sink))
+        })
+    })??)
+}
+
+impl Connection {
+    /// Starts a client. `hosts` come from [`hosts_toward`](super::Raw::hosts_toward).
+    pub fn request(
+        endpoint: &Endpoint,
+        hosts: (IpAddr, IpAddr),
+        addresses: Addresses,
+        terms: (Option<Path>, Offer),
+        data: &[u8],
+        sink: Sink,
+    ) -> Result<Self> {
+        let id = open(&endpoint.0, sink, |manager, now| {
+            manager.connect(now, hosts, addresses, terms, data)
+        })?;
+        Ok(Self(endpoint.0.clone(), id))
+    }
+
+    /// Takes over a request that a listener has got.
+    pub fn adopt(endpoint: &Endpoint, request: &Request, sink: Sink) -> Result<Self> {
+        Ok(Self(endpoint.0.clone(), open(&endpoint.0, sink, |_, _| Ok(request.id))?))
+    }
+
+    /// See [`Manager::accept`].
+    pub fn accept(&self, offer: Offer, data: &[u8]) -> Result<()> {
+        self.step(|manager, now| manager.accept(now, self.1, offer, data))
+    }
+
+    /// See [`Manager::reject`].
+    pub fn reject(&self, data: &[u8]) -> Result<()> {
+        self.step(|manager, now| manager.reject(now, self.1, data))
+    }
+
+    /// See [`Manager::establish`].
+    pub fn establish(&self) -> Result<()> {
+        self.step(|manager, now| manager.establish(now, self.1))
+    }
+
+    /// See [`Manager::handle_data`].
+    pub fn handle_data(&self) -> Result<()> {
+        self.step(|manager, now| manager.handle_data(now, self.1))
+    }
+
+    /// See [`Manager::disconnect`].
+    pub fn disconnect(&self) -> Result<()> {
+        self.step(|manager, now| manager.disconnect(now, self.1))
+    }
+
+    fn step(
+        &self,
+        step: impl FnOnce(&mut Manager, Instant) -> Result<(), roce::Error>,
+    ) -> Result<()> {
+        Ok(self.0.with(|engine| {
+            engine.manage(|board, now| step(&mut board.connections.manager, now))
+        })??)
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        let name = Name::port(self.space, self.address);
+        self.handle.release(|engine| drop(engine.manage(|board, _| board.claims.remove(&name))));
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        self.0.release(|engine| {
+            drop(engine.manage(|board, now| board.connections.close_listener(now, self.1)))
+        });
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.0.release(|engine| {
+            drop(engine.manage(|board, now| board.connections.close(now, self.1)))
+        });
+    }
+}

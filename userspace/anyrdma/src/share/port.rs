@@ -1,0 +1,157 @@
+//! UDP port 4791, shared by all of one user's endpoints.
+//!
+//! The port is a SO_REUSEPORT group, whose filter sends each packet to the socket with the number of
+//! its slot. Socket 0 is common to all. Closing a socket would renumber the group, so none closes
+//! before the last endpoint does: each lies unread in a socket pair, the *vault*, that every member
+//! holds. A newcomer asks any member for the vault. So a process can die at any moment, and not one
+//! packet of another goes astray.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyrdma_protocol::wire::roce::PORT;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+
+use super::Slot;
+use super::name::{self, Letter, Mailbox, Name};
+use crate::fork::Private;
+use crate::link::udp::{Socket, set_option};
+use crate::{Error, Result};
+
+/// How long members get to answer, and how long a port without any gets to close.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(5);
+
+pub(crate) struct Port {
+    /// The end to put sockets in, and the end where they lie.
+    vault: [Private; 2],
+}
+
+enum Attempt {
+    Joined(Port),
+    /// Whether any other endpoint exists, which may yet answer.
+    Busy {
+        has_members: bool,
+    },
+}
+
+impl Port {
+    /// The letter that asks for the vault.
+    pub(crate) const REQUEST: &[u8] = b"?";
+
+    /// Returns the port with its common socket and the slot's own.
+    pub(crate) fn join(slot: &Slot) -> Result<(Self, Socket, Socket)> {
+        let start = Instant::now();
+        let asker = Mailbox::unnamed().map_err(failed)?;
+        let mut others = Slot::ALL.filter(|&other| other != slot.number).cycle();
+        loop {
+            let mut has_members = true;
+            if let Some(_turn) = Name::Joining.claim().map_err(failed)? {
+                match Self::attempt(&asker, &mut others)? {
+                    Attempt::Joined(port) => {
+                        let (common, own) = port.sockets(slot.number).map_err(failed)?;
+                        return Ok((port, common, own));
+                    }
+                    Attempt::Busy { has_members: found } => has_members = found,
+                }
+            }
+            if has_members && start.elapsed() > ANSWER_TIMEOUT {
+                return Err(Error::Port("is taken, and no anyrdma process here offers to share it; if they are stopped, as in a debugger, continue one, and else see: ss -uap sport = 4791".to_owned()));
+            }
+            if !has_members && start.elapsed() > CLOSE_TIMEOUT {
+                return Err(Error::Port("is taken by another program, or by the kernel's Soft-RoCE (see: ss -uap sport = 4791); stop that, or use another network namespace".to_owned()));
+            }
+            // Without the turn, so that others get theirs. An answer ends the wait early.
+            let pause = Timespec::try_from(PAUSE).unwrap_or_default();
+            let _ = poll(&mut [PollFd::new(&asker, PollFlags::IN)], Some(&pause));
+        }
+    }
+
+    /// Asks the next of `others` that exists. Asking all would put too many descriptors in flight.
+    fn attempt(asker: &Mailbox, others: &mut impl Iterator<Item = u8>) -> Result<Attempt> {
+        while let Ok(letter) = name::receive(asker, &mut [0], RecvFlags::empty()) {
+            if !letter.is_from_our_user() {
+                let user = letter.user.unwrap_or(u32::MAX);
+                return Err(Error::Port(format!(
+                    "is in use by the anyrdma processes of user {user}, and only one user can have it; run as that user, wait until they end, or use another network namespace"
+                )));
+            }
+            if let Ok(vault) = letter.descriptors.try_into() {
+                return Ok(Attempt::Joined(Self { vault }));
+            }
+        }
+        // A socket that does not share can bind only if no group is left, not even a dying one.
+        match Socket::open().and_then(|socket| socket.bind(PORT)) {
+            Ok(_) => return Self::found().map(Attempt::Joined).map_err(failed),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(failed(error)),
+        }
+        let mut has_members = false;
+        for other in others.take(Slot::ALL.len()) {
+            let address = Name::Slot(other).address().map_err(failed)?;
+            match name::send(asker, Some(&address.into()), Self::REQUEST, &[]) {
+                Ok(()) => return Ok(Attempt::Busy { has_members: true }),
+                Err(error) => has_members |= error.kind() != io::ErrorKind::ConnectionRefused,
+            }
+        }
+        Ok(Attempt::Busy { has_members })
+    }
+
+    fn found() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        net::sockopt::set_socket_send_buffer_size(&ends.0, 1 << 20)?;
+        Ok(Self { vault: <[_; 2]>::from(ends).map(Private::adopt) })
+    }
+
+    /// Adds the sockets that the group lacks up to `slot`, and returns the common one and that.
+    fn sockets(&self, slot: u8) -> io::Result<(Socket, Socket)> {
+        // Each socket lies there with one byte.
+        for index in rustix::io::ioctl_fionread(&self.vault[1])?..=slot.into() {
+            let socket = Socket::open()?;
+            socket.prepare_to_receive()?;
+            net::sockopt::set_socket_reuseport(&socket, true)?;
+            socket.bind(PORT)?;
+            if index == 0 {
+                steer_by_slot(&socket)?;
+            }
+            name::send(&self.vault[0], None, &[0], &[socket.as_fd()])?;
+        }
+        Ok((self.look_at(0)?, self.look_at(slot)?))
+    }
+
+    fn look_at(&self, index: u8) -> io::Result<Socket> {
+        set_option(&self.vault[1], libc::SOL_SOCKET, libc::SO_PEEK_OFF, i32::from(index))?;
+        let mut letter = name::receive(&self.vault[1], &mut [0], RecvFlags::PEEK)?;
+        // The kernel leaves the descriptor out when the process has too many.
+        Socket::from_descriptor(letter.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?)
+    }
+
+    /// Answers a newcomer's request. Another user learns only who we are.
+    pub(crate) fn offer(&self, request: &Letter) {
+        let vault = self.vault.each_ref().map(AsFd::as_fd);
+        let share = if request.is_from_our_user() { &vault[..] } else { &[] };
+        // If this fails, the newcomer asks again.
+        let _ = Mailbox::unnamed()
+            .and_then(|from| name::send(from, request.sender.as_ref(), &[0], share));
+    }
+}
+
+/// Classic BPF needs no privilege. It sees the UDP payload, and gives 0 for one that is too short.
+fn steer_by_slot(socket: &Socket) -> io::Result<()> {
+    const SLOT_BYTE: u32 = 5;
+    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, SLOT_BYTE),
+        step(libc::BPF_RET | libc::BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+fn failed(cause: io::Error) -> Error {
+    Error::system(format!("open UDP port {PORT}"))(cause)
+}

@@ -1,0 +1,113 @@
+//! `anyrdma run`: becomes a command that has our libraries in place of the system's.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use crate::Usage;
+use crate::endpoint_args::EndpointArgs;
+
+/// In the order of loading. Each has upstream's soname, so the loader looks for no other.
+const LIBRARIES: [&str; 2] = ["libibverbs.so", "librdmacm.so"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    /// The device's name [default: anyrdma0]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// The GID table: rxe, mlx5, or a list of ipv4, ipv6, link-local and none [default: IPv4 first]
+    #[arg(long, value_name = "LAYOUT")]
+    gids: Option<String>,
+    #[command(flatten)]
+    endpoint: EndpointArgs,
+}
+
+/// The command could not be started. Its status is the one that a shell would give.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {program:?}: {cause}")]
+pub(crate) struct NotStarted {
+    program: OsString,
+    cause: std::io::Error,
+}
+
+impl NotStarted {
+    pub(crate) fn status(&self) -> u8 {
+        if self.cause.kind() == ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+/// Returns only if it fails. The command keeps our process, and so our user, limits and signals.
+pub(crate) fn run(args: &Args, verbosity: u8) -> Result<()> {
+    let (mut config, mut command) = (args.endpoint.resolve()?, Command::new(&args.command[0]));
+    for (key, value) in [("device", &args.device), ("gids", &args.gids)] {
+        if let Some(value) = value {
+            config.set(key, value)?;
+            command.env(variable(key), value);
+        }
+    }
+    command.envs(args.endpoint.given().map(|(key, value)| (variable(key), value)));
+    // The command may change its directory before it opens the device.
+    let file = args
+        .endpoint
+        .file()
+        .map(Path::to_owned)
+        .or(env::var_os(variable("config")).map(PathBuf::from));
+    for (key, path) in [("config", file), ("capture", config.capture)] {
+        if let Some(path) = path.filter(|path| !path.as_os_str().is_empty()) {
+            command.env(variable(key), std::path::absolute(path)?);
+        }
+    }
+    if verbosity > 0 {
+        command.env(variable("log"), if verbosity == 1 { "info" } else { "debug" });
+    }
+    select_libraries(&mut command, &library_directory()?)?;
+    let cause = command.args(&args.command[1..]).exec();
+    Err(NotStarted { program: args.command[0].clone(), cause }.into())
+}
+
+fn variable(key: &str) -> String {
+    format!("ANYRDMA_{}", key.to_uppercase())
+}
+
+/// Where `cargo build` leaves them, or `make install`.
+fn library_directory() -> Result<PathBuf> {
+    let program = env::current_exe().context("could not find this program's own path")?;
+    let beside = program.parent().unwrap_or(Path::new("/"));
+    let places = [beside.to_owned(), beside.parent().unwrap_or(beside).join("lib/anyrdma")];
+    let has_all = |place: &&PathBuf| LIBRARIES.iter().all(|name| place.join(name).is_file());
+    places.iter().find(has_all).cloned().with_context(|| {
+        let [first, second] = places.each_ref().map(|place| place.display());
+        format!("{} and {} are in neither {first} nor {second}; build them with `cargo build --release`, and keep them beside this program", LIBRARIES[0], LIBRARIES[1])
+    })
+}
+
+fn select_libraries(command: &mut Command, directory: &Path) -> Result<()> {
+    if directory.as_os_str().as_encoded_bytes().iter().any(|byte| b": ;$".contains(byte)) {
+        bail!(Usage(format!(
+            "the loader cannot preload from {}, which has a space, a colon, a semicolon or a $; move anyrdma and its libraries",
+            directory.display()
+        )));
+    }
+    let mut set = |name: &str, before: &[&OsStr], after: &[&OsStr]| {
+        let existing = env::var_os(name).filter(|value| !value.is_empty());
+        command.env(
+            name,
+            [before, existing.as_deref().as_slice(), after].concat().join(OsStr::new(":")),
+        );
+    };
+    // Preloading beats a program's own search path. The search path is for `dlopen("libibverbs.so")`.
+    let paths = LIBRARIES.map(|name| directory.join(name));
+    set("LD_PRELOAD", &[], &paths.each_ref().map(|path| path.as_os_str()));
+    set("LD_LIBRARY_PATH", &[directory.as_os_str()], &[]);
+    // AddressSanitizer would refuse to start behind a preloaded library.
+    set("ASAN_OPTIONS", &["verify_asan_link_order=0".as_ref()], &[]);
+    Ok(())
+}
