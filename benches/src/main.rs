@@ -2,6 +2,7 @@
 
 mod fairness;
 mod idle;
+mod perftest;
 mod ratios;
 
 use std::path::PathBuf;
@@ -40,7 +41,7 @@ impl Target {
             Self::AtMost(bound) => (figure <= bound, format!("<= {bound}")),
         };
         println!(
-            "{name:<28}{figure:>9.2}  {bound:<8}{:<8}{detail}",
+            "{name:<30}{figure:>9.2}  {bound:<8}{:<8}{detail}",
             if is_met { "met" } else { "MISSED" }
         );
         is_met
@@ -58,7 +59,7 @@ fn quantile(samples: &mut [f64], share: f64) -> f64 {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    println!("{:<28}{:>9}  target", "benchmark", "result");
+    println!("{:<30}{:>9}  target", "benchmark", "result");
     let mut all_met = ratios::run(&args)?;
     if "fairness".contains(&args.filter) {
         all_met &= fairness::run()?;

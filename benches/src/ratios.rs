@@ -1,4 +1,4 @@
-//! `anyrdma perf` as a ratio to what bare AF_XDP does on the same kind of link.
+//! Our figures as ratios to what bare AF_XDP, TCP or UCX does on the same kind of link.
 
 use std::process::{Command, Stdio};
 
@@ -6,57 +6,73 @@ use anyhow::{Context, Result, bail, ensure};
 use anyrdma_lab::{Host, Pair, Wiring};
 
 use crate::Target::{self, AtLeast, AtMost};
+use crate::perftest::{self, Figure};
 use crate::{Args, quantile};
+use Load::{Perf, Verbs};
 
 struct Case {
-    /// The arguments of `perf`.
-    perf: &'static str,
-    /// The JSON key of our figure.
-    key: &'static str,
+    load: Load,
     baseline: &'static str,
     target: Target,
 }
 
-const CASES: [Case; 5] = [
-    Case {
-        perf: "write --size 64K",
-        key: "gbit_per_s",
-        baseline: "xsk-crc-gbit",
-        target: AtLeast(0.8),
-    },
-    Case {
-        perf: "read --size 64K",
-        key: "gbit_per_s",
-        baseline: "xsk-crc-gbit",
-        target: AtLeast(0.8),
-    },
-    Case {
-        perf: "send --size 64K",
-        key: "gbit_per_s",
-        baseline: "xsk-crc-gbit",
-        target: AtLeast(0.8),
-    },
-    Case { perf: "write --size 64", key: "msg_per_s", baseline: "xsk-rate", target: AtLeast(0.8) },
-    Case {
-        perf: "send --size 64 --lat",
-        key: "rtt_us_p50",
-        baseline: "xsk-rtt",
-        target: AtMost(1.5),
-    },
+#[derive(Clone, Copy)]
+enum Load {
+    /// The arguments of `anyrdma perf`, and the JSON key of its figure.
+    Perf(&'static str, &'static str),
+    /// A link, a perftest command, and how to read its figure.
+    Verbs(&'static str, &'static str, Figure),
+}
+
+const fn case(load: Load, baseline: &'static str, target: Target) -> Case {
+    Case { load, baseline, target }
+}
+
+const CASES: [Case; 11] = [
+    case(Perf("write --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
+    case(Perf("read --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
+    case(Perf("send --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
+    case(Perf("write --size 64", "msg_per_s"), "xsk-rate", AtLeast(0.8)),
+    case(Perf("send --size 64 --lat", "rtt_us_p50"), "xsk-rtt", AtMost(1.5)),
+    case(Verbs("udp", "ib_write_bw -s 65536", Figure::Gbit), "ucx-gbit", AtLeast(2.0)),
+    case(Verbs("xdp", "ib_send_lat -s 64", Figure::HalfTrip), "ucx-rtt", AtMost(0.6)),
+    case(Verbs("udp", "ib_write_lat", Figure::HalfTrip), "tcp-rtt", AtMost(5.0)),
+    case(Verbs("xdp", "ib_write_lat", Figure::HalfTrip), "tcp-rtt", AtMost(5.0)),
+    case(Verbs("udp", "ib_read_lat", Figure::RoundTrip), "tcp-rtt", AtMost(5.0)),
+    case(Verbs("xdp", "ib_read_lat", Figure::RoundTrip), "tcp-rtt", AtMost(5.0)),
 ];
+
+impl Load {
+    fn name(self) -> String {
+        match self {
+            Perf(arguments, _) => arguments.to_owned(),
+            Verbs(link, command, _) => format!("{command} on {link}"),
+        }
+    }
+
+    fn unit(self) -> &'static str {
+        match self {
+            Perf(_, key) => key,
+            Verbs(.., Figure::Gbit) => "gbit_per_s",
+            Verbs(..) => "rtt_us_p50",
+        }
+    }
+}
 
 pub(crate) fn run(args: &Args) -> Result<bool> {
     let mut all_met = true;
-    for case in CASES.iter().filter(|case| case.perf.contains(&args.filter)) {
+    for case in CASES.iter().filter(|case| case.load.name().contains(&args.filter)) {
         let (mut ours, mut bare) = (Vec::new(), Vec::new());
         for _ in 0..args.rounds {
             bare.push(baseline(args, case.baseline)?);
-            ours.push(perf(args, case)?);
+            ours.push(match case.load {
+                Perf(arguments, key) => perf(args, arguments, key)?,
+                Verbs(link, command, figure) => perftest::measure(args, link, command, figure)?,
+            });
         }
         let detail =
-            format!("{} {}, {} {}", case.key, spread(&mut ours), case.baseline, spread(&mut bare));
-        all_met &= case.target.judge(
-            case.perf,
+            format!("{} {}, {} {}", case.load.unit(), spread(&mut ours), case.baseline, spread(&mut bare));
+        all_met &= case.target.judge(&case.load.name(),
             quantile(&mut ours, 0.5) / quantile(&mut bare, 0.5),
             &detail,
         );
@@ -89,7 +105,7 @@ fn baseline(args: &Args, name: &str) -> Result<f64> {
 }
 
 /// Like the baseline: a fresh veth pair, one core a side, and a second and a half.
-fn perf(args: &Args, case: &Case) -> Result<f64> {
+fn perf(args: &Args, arguments: &str, key: &str) -> Result<f64> {
     let pair = Pair::new(&Wiring::default())?;
     let on_core = |host: &Host, core: &str| {
         let mut command = host.namespace.command("taskset");
@@ -104,11 +120,11 @@ fn perf(args: &Args, case: &Case) -> Result<f64> {
     // The baseline waits as long, and the kernel tidies up after the last run in that time.
     std::thread::sleep(std::time::Duration::from_millis(600));
     let client = on_core(&pair.a, "0")
-        .args(case.perf.split(' '))
+        .args(arguments.split(' '))
         .args(["--seconds", "1.5", &pair.b.ipv4.to_string()])
         .stderr(Stdio::inherit())
         .output();
     ensure!(server.wait()?.success(), "perf serve failed");
     let report: serde_json::Value = serde_json::from_slice(&client?.stdout)?;
-    report[case.key].as_f64().context("perf gave no figure")
+    report[key].as_f64().context("perf gave no figure")
 }

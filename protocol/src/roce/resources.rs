@@ -31,6 +31,8 @@ pub(super) struct Resources {
     pub(super) counters: Counters,
     /// Requests and receives that are posted and not finished.
     pub(super) outstanding: usize,
+    /// The requests among them.
+    pub(super) outstanding_requests: usize,
     /// A completion queue has overflowed, and its users have not been failed yet.
     pub(super) new_overrun: bool,
 }

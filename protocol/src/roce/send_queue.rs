@@ -139,6 +139,7 @@ impl SendQueue {
         self.posted_bytes += u64::from(work.len);
         work.detail.end = self.next_sequence;
         shared.outstanding += 1;
+ shared.outstanding_requests += 1;
         Ok(())
     }
 
@@ -257,6 +258,7 @@ impl SendQueue {
             return;
         };
         shared.outstanding -= 1;
+ shared.outstanding_requests -= 1;
         if status != Status::Success || detail.flags.contains(Flags::SIGNALLED) {
             let kind = match detail.verb {
                 Verb::Send { .. } | Verb::SendTo { .. } | Verb::SendInvalidate(_) => {
@@ -290,6 +292,8 @@ impl SendQueue {
     }
 
     pub(super) fn clear(&mut self, shared: &mut Resources) {
-        shared.outstanding -= self.queue.clear(&mut shared.regions);
+        let cleared = self.queue.clear(&mut shared.regions);
+ shared.outstanding -= cleared;
+ shared.outstanding_requests -= cleared;
     }
 }

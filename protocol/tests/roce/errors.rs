@@ -158,11 +158,11 @@ fn packets_that_contradict_their_message_are_invalid_requests() {
         target: position.is_first().then(|| reth(len)),
         immediate: None,
     };
-    let send = |position, invalidate| Operation::Send { position, immediate: None, invalidate };
+    let send = |position| Operation::Send { position, immediate: None, invalidate: None };
     for (packets, rule) in [
         (vec![(write(Middle, 0), 256)], Invalid::OpcodeOrder),
         (vec![(write(First, 600), 256), (write(First, 600), 256)], Invalid::OpcodeOrder),
-        (vec![(write(First, 600), 256), (send(Last, None), 4)], Invalid::OpcodeOrder),
+        (vec![(write(First, 600), 256), (send(Last), 4)], Invalid::OpcodeOrder),
         (
             vec![(write(First, 600), 256), (Operation::ReadRequest(reth(1)), 0)],
             Invalid::OpcodeOrder,
@@ -171,8 +171,8 @@ fn packets_that_contradict_their_message_are_invalid_requests() {
         (vec![(write(First, 256), 256)], Invalid::Length),
         (vec![(write(First, 300), 256), (write(Last, 0), 48)], Invalid::Length),
         (vec![(Operation::ReadRequest(reth(u32::MAX)), 0)], Invalid::Length),
-        (vec![(send(Only, Some(key)), 4)], Invalid::Unsupported),
-        (vec![(Operation::AtomicWrite(reth(8)), 8)], Invalid::Unsupported),
+        (vec![(Operation::AtomicWrite(reth(8)), 4)], Invalid::Length),
+(vec![(Operation::Flush { selector: 1, target: reth(8) }, 0)], Invalid::Unsupported),
     ] {
         let mut net = Network::with(&Options::rc());
         assert_eq!(net.b.buffer(4096).key, key);

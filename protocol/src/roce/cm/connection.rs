@@ -14,6 +14,9 @@ const REPEAT: (Duration, Duration) = (Duration::from_millis(250), Duration::from
 /// How long a silent peer is asked for a connection, and for its end.
 const PATIENCE: Duration = Duration::from_secs(8);
 const PATIENCE_TO_DISCONNECT: Duration = Duration::from_secs(3);
+/// For how long "nothing listens" is taken to mean "not yet", and the first pause before asking again.
+/// Scripts start a client right after its server, and perftest connects as its server starts to listen.
+const HEAD_START: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(10));
 /// How long a connection that has ended still answers repeated questions.
 const LINGER: Duration = Duration::from_secs(5);
 /// A killed process says no goodbye, so this often each end repeats the confirmation. A standard
@@ -58,6 +61,8 @@ pub(super) struct Connection {
     /// The peer has asked for more time, which it gets once.
     pub(super) is_extended: bool,
     interval: Duration,
+    /// When the server was first found missing.
+    missed_at: Option<Instant>,
     /// Our open question, or our last word.
     last: Option<Body>,
 }
@@ -86,6 +91,7 @@ impl Connection {
             gives_up_at: Instant::ZERO,
             is_extended: false,
             interval: REPEAT.0,
+ missed_at: None,
             last: None,
         }
     }
@@ -125,6 +131,16 @@ impl Connection {
         if !outbox.is_crowded() {
             self.repeat(outbox);
         }
+    }
+
+    /// The server is not there. Returns whether it is worth asking again, which is then planned.
+    pub(super) fn waits_for_server(&mut self, now: Instant) -> bool {
+        let waited = now - *self.missed_at.get_or_insert(now);
+        let waits = self.phase == Phase::Requesting && waited < HEAD_START.0;
+        if waits {
+            self.timer = Instant::earliest(self.timer, Some(now + waited.max(HEAD_START.1)));
+        }
+        waits
     }
 
     /// Sends a last word, which is repeated only if the question is.

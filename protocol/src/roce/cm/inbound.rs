@@ -127,7 +127,8 @@ impl Manager {
     fn handle_answer(&mut self, now: Instant, id: Id, message: Message) {
         let connection = &self.connections[&id];
         let (phase, hosts, is_lookup) = (connection.phase, connection.hosts, connection.is_lookup);
-        if is_lookup != matches!(message.body, Body::LookupReply { .. }) {
+        let is_missing = matches!(message.body, Body::Reject { reason: Reason::NO_LISTENER, .. } | Body::LookupReply { status: 1, .. });
+        if is_lookup != matches!(message.body, Body::LookupReply { .. }) || (is_missing && self.waits_for_server(now, id)) {
             return;
         }
         match (phase, message.body.clone()) {

@@ -278,8 +278,10 @@ impl Manager {
     /// The network has refused a message of the connection `id`.
     pub fn handle_refusal(&mut self, now: Instant, id: Id, cause: Cause) {
         let Some(&Connection { phase, hosts, .. }) = self.connections.get(&id) else { return };
-        match phase {
-            Phase::Requesting | Phase::Accepting | Phase::Disconnecting => {
+        if cause == Cause::PortClosed && self.waits_for_server(now, id) {
+ return;
+ }
+ match phase { Phase::Requesting | Phase::Accepting | Phase::Disconnecting => {
                 self.give_up(now, id, cause)
             }
             // Hosts send few such errors, so this one must do for all connections to it.
@@ -292,6 +294,12 @@ impl Manager {
             }
             _ => {}
         }
+    }
+
+    fn waits_for_server(&mut self, now: Instant, id: Id) -> bool {
+        let mut waits = false;
+        self.change(id, |connection, _| waits = connection.waits_for_server(now));
+        waits
     }
 
     fn give_up(&mut self, now: Instant, id: Id, cause: Cause) {

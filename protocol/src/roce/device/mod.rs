@@ -82,6 +82,11 @@ impl Device {
         self.shared.outstanding > 0
     }
 
+    /// Whether any posted request has yet to finish.
+    pub fn has_outstanding_requests(&self) -> bool {
+        self.shared.outstanding_requests > 0
+    }
+
     /// Creates a queue pair in the reset state.
     pub fn create_qp(&mut self, spec: QpSpec) -> Result<Qpn, Error> {
         for cq in [spec.send_cq, spec.receive_cq] {

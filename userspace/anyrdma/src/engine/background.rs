@@ -41,17 +41,23 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
         };
         // A signal is the only thing that makes this fail, and counts as a wake-up like any other.
         let _ = poll.poll(&mut events, timeout);
-        let mut engine = lock.lock();
         let woke = now();
-        if events.iter().any(|event| event.token() == DUTY)
-            || next_duty.is_some_and(|at| at <= woke)
-        {
+        let has_duties = events.iter().any(|event| event.token() == DUTY) || next_duty.is_some_and(|at| at <= woke);
+        // Queueing behind a caller, often one that this thread has just displaced, would cost both a
+        // sleep. So the caller does the round.
+        let engine = if has_duties || spin { Some(lock.lock()) } else { lock.lock_or_leave_note() };
+        let Some(mut engine) = engine else { continue };
+        if has_duties {
             next_duty = engine.do_duties(woke);
         }
+        let mut has_taken_over = !engine.watch.is_listening();
         is_in_charge = engine.watch.on_wake(woke);
         let mut is_busy = is_in_charge;
         while is_busy && !engine.is_closing {
-            is_busy = engine.drive(now(), None);
+            is_busy = engine.catch_up();
+            if std::mem::take(&mut has_taken_over) && engine.last_traffic == engine.last_round {
+                engine.habit.on_absence();
+            }
             drop(engine.tidy());
             // A caller waits for one batch at most, and then takes over.
             if is_busy && lock.is_wanted() {
@@ -69,7 +75,8 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
             return;
         }
         drop(engine.tidy());
-        engine.hand_over_leftovers();
+ engine.hand_over_leftovers();
+ engine.links.capture.flush();
     }
 }
 

@@ -7,6 +7,7 @@ mod ack_hold;
 mod background;
 mod connections;
 mod exit;
+mod habit;
 mod open;
 mod runtime;
 mod switchboard;
@@ -27,6 +28,7 @@ use crate::share::Slot;
 use crate::share::name::Mailbox;
 use crate::{Error, QpFailure, Result};
 use ack_hold::AckHold;
+use habit::Habit;
 use switchboard::Switchboard;
 use watch::Watch;
 
@@ -51,6 +53,12 @@ pub(crate) fn now() -> Instant {
     Instant::ZERO + Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
 
+/// The packets that came and went in one round.
+struct Round {
+    received: usize,
+    sent: usize,
+}
+
 pub(crate) struct Engine {
     pub(crate) device: Device,
     pub(crate) links: Links,
@@ -71,6 +79,7 @@ pub(crate) struct Engine {
     /// Posts since the last transmission.
     queued_posts: usize,
     ack_hold: AckHold,
+    habit: Habit,
     empty_polls: u32,
     timer_postponements: u32,
     /// When a packet last came or went, and when one was last looked for.
@@ -100,6 +109,7 @@ impl Engine {
             sleepers: Vec::new(),
             queued_posts: 0,
             ack_hold: AckHold::default(),
+ habit: Habit::default(),
             empty_polls: 0,
             timer_postponements: 0,
             last_traffic: Instant::ZERO,
@@ -123,10 +133,10 @@ impl Engine {
         if is_alone || self.ack_hold.expects_reply() || self.queued_posts >= POST_BATCH {
             let now = now();
             self.send_data(now);
-            self.links.flush(now);
-            if !self.ack_hold.on_post(now) && self.send_acks(now) > 0 {
-                self.links.flush(now);
+            if !self.ack_hold.on_post(now) {
+                self.send_acks(now);
             }
+            self.links.flush(now);
             self.last_traffic = now;
         }
         self.hand_over_leftovers();
@@ -144,8 +154,7 @@ impl Engine {
         }
         self.empty_polls = if count == 0 { self.empty_polls.saturating_add(1) } else { 0 };
         let may_sleep = self.device.is_armed(cq);
-        if (self.device.has_outstanding_work() && !may_sleep) || self.empty_polls >= SPINNING_POLLS
-        {
+        if self.empty_polls >= SPINNING_POLLS || (!may_sleep && self.expects_poll(count)) {
             if is_driving {
                 self.watch.stand_by(self.last_round);
             }
@@ -158,9 +167,24 @@ impl Engine {
         Ok(count)
     }
 
-    /// One round: receive, run timers, transmit. Returns whether any packet came or went.
+    /// Whether a caller that has just taken `count` completions will be back for more.
     #[inline]
-    fn drive(&mut self, now: Instant, polled: Option<CqId>) -> bool {
+    fn expects_poll(&mut self, count: usize) -> bool {
+        let device = &self.device;
+        device.has_outstanding_requests()
+            || (device.has_outstanding_work() && (count == 0 || !device.is_open_to_peers() || self.habit.will_return()))
+    }
+
+    /// A round on nobody's behalf. Returns whether another is due at once. If not, whatever comes
+    /// next signals a descriptor.
+    fn catch_up(&mut self) -> bool {
+        let Round { received, sent } = self.drive(now(), None);
+        received >= RECEIVE_BATCH || (received + sent > 0 && (self.device.has_data() || self.device.has_replies()))
+    }
+
+    /// One round: receive, run timers, transmit.
+    #[inline]
+    fn drive(&mut self, now: Instant, polled: Option<CqId>) -> Round {
         let received = self.links.receive(
             now,
             &mut self.device,
@@ -182,15 +206,15 @@ impl Engine {
             None => false,
         };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };
-        let is_busy = received + acks + self.send_data(now) > 0;
+        let sent = acks + self.send_data(now);
         self.links.flush(now);
         self.last_round = now;
-        if is_busy {
+        if received + sent > 0 {
             self.last_traffic = now;
         } else {
             self.links.capture.flush();
         }
-        is_busy
+        Round { received, sent }
     }
 
     /// Whether ACKs are owed to a peer whose message the caller is about to see.

@@ -9,7 +9,7 @@ use anyrdma_protocol::roce::{Completion, CqId};
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Engine, background, exit};
+use super::{Engine, background, exit, now};
 use crate::fork::Origin;
 use crate::host::{self, Interface, Netlink};
 use crate::link::Route;
@@ -65,7 +65,27 @@ impl Runtime {
         let outcome = action(&mut engine);
         let _unmapped_after_unlocking = engine.tidy();
         drop(engine);
+        if self.engine.take_note() {
+            self.stand_in();
+        }
         outcome
+    }
+
+    /// The background thread woke while we had the engine, and has left its round to us.
+    #[cold]
+    fn stand_in(&self) {
+        loop {
+            let mut engine = self.engine.lock();
+            if engine.watch.on_wake(now()) && engine.catch_up() {
+                engine.watch.summon();
+            }
+            let _unmapped_after_unlocking = engine.tidy();
+            engine.hand_over_leftovers();
+            drop(engine);
+            if !self.engine.take_note() {
+                return;
+            }
+        }
     }
 
     /// Like `with`, for destructors. In a forked child they have nothing to do.

@@ -23,28 +23,19 @@ macro_rules! interpose {
         $($(interpose!(@one $next $name $parameters -> $output $body);)+)*
     };
     (@one $next:ident $name:ident ($($parameter:ident: $type:ty),*) -> $output:ty $body:block) => {
-        const _: () = {
-            unsafe extern "C-unwind" fn ours($($parameter: $type),*) -> $output {
-                static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-                type Function = unsafe extern "C-unwind" fn($($type),*) -> $output;
-                #[allow(unused_variables)]
-                let $next = |$($parameter: $type),*| unsafe {
-                    mem::transmute::<*mut c_void, Function>(displaced(&NEXT, concat!(stringify!($name), "\0")))($($parameter),*)
-                };
-                #[allow(unused_unsafe)]
-                unsafe { $body }
-            }
-
-            // Only a jump, so that the optimiser never matches ours with a call to the original.
-            #[unsafe(naked)]
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                std::arch::naked_asm!("jmp {}", sym ours);
-                #[cfg(not(target_arch = "x86_64"))]
-                std::arch::naked_asm!("b {}", sym ours);
-            }
-        };
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $output {
+            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+            type Function = unsafe extern "C-unwind" fn($($type),*) -> $output;
+            #[allow(unused_variables)]
+            let $next = |$($parameter: $type),*| unsafe {
+                let function = displaced(&NEXT, concat!(stringify!($name), "\0"));
+                mem::transmute::<*mut c_void, Function>(function)($($parameter),*)
+            };
+            #[allow(unused_unsafe)]
+            unsafe { $body }
+        }
     };
 }
 
