@@ -2,28 +2,37 @@
 
 # 0 leaves out the tests against Soft-RoCE, for hosts that offer no kernel package with it.
 SOFT_ROCE ?= 1
+PREFIX ?= /usr/local
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST := cargo test --locked --workspace $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
-SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided::)
+SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided:: --skip with_guest::)
 SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/guest/rxe-guest
 GUEST := target/rxe-guest/initrd
 
-.PHONY: build demo test test-long test-captures test-setup lint ebpf bench
+.PHONY: build install demo libraries test test-long test-captures test-setup lint ebpf bench
 .NOTPARALLEL:
 
 build:
 	scripts/packages build
 	cargo build --locked --release
 
-demo: build
-	$(SUDO) target/release/anyrdma demo
+install:
+	install -D -t '$(PREFIX)/bin' target/release/anyrdma
+	install -D -t '$(PREFIX)/lib/anyrdma' target/release/libibverbs.so target/release/librdmacm.so
 
-test: lint test-setup
+demo: build
+	target/release/anyrdma demo
+
+# `cargo test` does not build libraries that only C programs load.
+libraries:
+	cargo build --locked --workspace --all-targets
+
+test: lint libraries test-setup
 	$(TEST) -- $(SKIP)
 
 # Also the full matrices, and many more cases of each property.
-test-long: lint test-setup
+test-long: lint libraries test-setup
 	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
 
 # Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.

@@ -70,9 +70,15 @@ pub(crate) fn run(args: &Args) -> Result<bool> {
                 Verbs(link, command, figure) => perftest::measure(args, link, command, figure)?,
             });
         }
-        let detail =
-            format!("{} {}, {} {}", case.load.unit(), spread(&mut ours), case.baseline, spread(&mut bare));
-        all_met &= case.target.judge(&case.load.name(),
+        let detail = format!(
+            "{} {}, {} {}",
+            case.load.unit(),
+            spread(&mut ours),
+            case.baseline,
+            spread(&mut bare)
+        );
+        all_met &= case.target.judge(
+            &case.load.name(),
             quantile(&mut ours, 0.5) / quantile(&mut bare, 0.5),
             &detail,
         );

@@ -36,9 +36,9 @@ static FIRST_ADDRESS: Global<Address> = Global::new([0; 4]);
 #[unsafe(no_mangle)]
 static SLOT: Global<u8> = Global::new(0);
 
-/// Whether the program runs in generic mode, which is known only once it is attached.
+/// Set in generic mode, if a socket takes what is passed. The mode is known only on attaching.
 #[map]
-static IS_GENERIC: Array<u8> = Array::with_max_entries(1, 0);
+static PASSES_BURSTS: Array<u8> = Array::with_max_entries(1, 0);
 
 /// One socket per receive queue. The loader sets the size.
 #[map]
@@ -125,7 +125,7 @@ fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
         (PROTOCOL_UDP, ROCE_PORT) => {
             // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts
             // come as one datagram that no ring takes, and its other packets must not overtake them.
-            let may_be_burst = load::<u16>(ctx, udp + 6)? != 0 && IS_GENERIC.get(0).is_some_and(|is| *is != 0);
+            let may_be_burst = load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
             !may_be_burst && load::<u8>(ctx, udp + 8 + 5)? == SLOT.load()
         }
         _ => false,

@@ -1,13 +1,14 @@
 //! Endpoints and queue pairs inside the test's own process.
 
 use anyrdma::{
-    Access, Completion, CompletionQueue, Config, Domain, Endpoint, QpOptions, QueuePair, Region,
+    Access, Completion, CompletionQueue, Config, Domain, Endpoint, LinkChoice, QpOptions,
+    QueuePair, Region,
 };
 use anyrdma_lab::Host;
 
 use crate::PATIENCE;
 
-/// An endpoint on `host`.
+/// An `xdp` endpoint on `host`.
 pub fn open(host: &Host) -> Endpoint {
     open_with(host, |_| {})
 }
@@ -15,6 +16,7 @@ pub fn open(host: &Host) -> Endpoint {
 /// An endpoint on `host` that differs from the default.
 pub fn open_with(host: &Host, change: impl FnOnce(&mut Config)) -> Endpoint {
     let mut config = Config::default();
+    config.link = LinkChoice::Xdp;
     change(&mut config);
     host.namespace
         .run(|| Endpoint::open(&config))

@@ -5,12 +5,14 @@
 mod connection;
 mod network;
 mod process;
+mod verbs;
 
 use std::time::{Duration, Instant};
 
 pub use connection::{End, connect, open, open_with, random_bytes};
 pub use network::{Switch, ip, pair, pair_with};
 pub use process::{Finished, Process, anyrdma, built, perf, serve, tshark};
+pub use verbs::{Launcher, Program, Setting};
 
 /// How long a test waits for anything. It is reached only when something is broken.
 pub const PATIENCE: Duration = Duration::from_secs(120);

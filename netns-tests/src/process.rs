@@ -52,6 +52,11 @@ impl Process {
         read(&self.stdout) + &read(&self.stderr)
     }
 
+    /// Its process ID.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Whether it has yet to end.
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
@@ -140,10 +145,10 @@ pub fn built(name: &str) -> PathBuf {
     path
 }
 
-/// `anyrdma` with these space-separated arguments, on `host`.
+/// `anyrdma` with these space-separated arguments, on `host`. Its link is `xdp` unless named.
 pub fn anyrdma(host: &Host, arguments: &str) -> Command {
     let mut command = host.namespace.command(built("anyrdma"));
-    command.args(arguments.split_whitespace());
+    command.args(arguments.split_whitespace()).env("ANYRDMA_LINK", "xdp");
     command
 }
 

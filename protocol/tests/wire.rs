@@ -3,8 +3,9 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 
+use anyrdma_protocol::wire::cm::{Body, Message, PortSpace};
 use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
-use anyrdma_protocol::wire::roce::{Outgoing, Packet, has_valid_icrc};
+use anyrdma_protocol::wire::roce::{Outgoing, Packet, Qpn, Reframer, has_valid_icrc};
 use anyrdma_protocol::wire::{Chunks, ChunksMut};
 use pcap_file::pcap::PcapReader;
 
@@ -120,4 +121,70 @@ fn scrambled_headers_are_refused_without_a_panic() {
         let (head, tail) = frame.split_at(random.usize(..=frame.len()));
         assert!(!is_accepted(Chunks::new([head, tail, &[]])));
     }
+}
+
+/// Takes the headers off a frame as a socket does, and has them put back.
+fn reframe(reframer: &mut Reframer, frame: &[u8], guess: u16) -> (Option<u16>, Vec<u8>) {
+    let datagram = Datagram::parse_ethernet(frame.into()).unwrap();
+    let envelope =
+        Envelope::new(([0; 6], datagram.source), ([0; 6], datagram.destination)).unwrap();
+    let marking =
+        Marking { source_port: datagram.source_port, traffic_class: datagram.traffic_class };
+    let mut rebuilt = [vec![0xEE; envelope.header_len()], datagram.payload.to_vec()].concat();
+    (reframer.reframe(&envelope, marking, &mut rebuilt, guess), rebuilt)
+}
+
+#[test]
+fn the_ipv4_id_that_soft_roce_used_is_found_from_the_icrc() {
+    let (mut reframer, mut random) = (Reframer::default(), fastrand::Rng::with_seed(1));
+    let mut ids = std::collections::BTreeSet::new();
+    for mut frame in frames() {
+        let (id, rebuilt) = reframe(&mut reframer, &frame, random.u16(..));
+        assert!(id.is_some() && is_accepted(rebuilt[..].into()));
+        if frame[14] >> 4 == 4 {
+            assert_eq!(id, Some(u16::from_be_bytes([frame[18], frame[19]])));
+            ids.insert(id);
+        }
+        let offset = frame.len() - 1 - random.usize(..8);
+        frame[offset] ^= 1 << random.u8(..8);
+        assert_eq!(reframe(&mut reframer, &frame, 0).0, None);
+    }
+    assert!(ids.len() > 100);
+}
+
+#[test]
+fn linuxs_connection_messages_mean_what_they_should_and_are_rebuilt_alike() {
+    let mut kinds = std::collections::BTreeSet::new();
+    for frame in frames() {
+        let datagram = Datagram::parse_ethernet(frame[..].into()).unwrap();
+        let packet = Packet::parse(&datagram).unwrap();
+        if packet.header.bth.dest_qp != Qpn::MANAGEMENT {
+            continue;
+        }
+        let (mut bytes, message) =
+            (packet.payload.to_vec(), Message::parse(packet.payload.head()).unwrap());
+        // Where the GUID is, and what we leave at zero or choose otherwise: vendor IDs, timeouts,
+        // the flow label and the rate.
+        let (guid, ours): (usize, &[usize]) = match &message.body {
+            Body::Request { addresses, hosts, path, .. } => {
+                assert_eq!(
+                    (addresses.space, addresses.server.ip()),
+                    (PortSpace::TCP, datagram.destination)
+                );
+                assert_eq!(
+                    (*hosts, path.mtu.bytes()),
+                    ((datagram.source, datagram.destination), 1024)
+                );
+                (16, &[5, 6, 7, 47, 88, 89, 90, 91])
+            }
+            Body::Reply { .. } => (28, &[15, 19, 23, 26]),
+            _ => (0, &[]),
+        };
+        let rebuilt = message.emit(u64::from_be_bytes(bytes[24 + guid..][..8].try_into().unwrap()));
+        ours.iter().for_each(|offset| bytes[24 + offset] = rebuilt[24 + offset]);
+        assert_eq!(bytes, rebuilt, "{message:?}");
+        assert_eq!(Message::parse(&rebuilt).as_ref(), Ok(&message));
+        kinds.insert(bytes[17]);
+    }
+    assert_eq!(Vec::from_iter(kinds), [0x10, 0x12, 0x13, 0x14, 0x15, 0x16]);
 }

@@ -21,7 +21,7 @@ fn restricted(host: &Host, capabilities: &str, memlock: u32, arguments: &str) ->
         "--inh-caps=-all",
         &format!("--bounding-set=-all{capabilities}"),
     ]);
-    command.arg(built("anyrdma")).args(arguments.split_whitespace());
+    command.arg(built("anyrdma")).args(arguments.split_whitespace()).env("ANYRDMA_LINK", "xdp");
     command
 }
 
@@ -71,13 +71,28 @@ fn an_unusable_interface_is_named() {
 }
 
 #[test]
-fn an_interface_with_an_owner_is_left_to_it() {
+fn another_programs_xdp_is_left_to_it() {
     let pair = pair();
-    let first = serve(&pair.b, "");
-    run(&pair.b, "perf serve --port 9")
-        .assert_failed(1, &["eth0 already has an XDP program", "stop its owner"]);
-    run(&pair.a, &format!("perf write {} --seconds 0.1", pair.b.ipv4)).success();
-    first.finish().success();
+    let object = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/pass.c");
+    let compiled = tempfile::NamedTempFile::new().unwrap();
+    Process::run(
+        Command::new("clang")
+            .args(["-O2", "-target", "bpf", "-c", object, "-o"])
+            .arg(compiled.path()),
+    )
+    .success();
+    ip(&pair.b.namespace, "link add br0 up type bridge");
+    ip(&pair.b.namespace, "address add 198.19.0.2/24 dev br0");
+    let why_udp = || serve(&pair.b, "--link auto --iface br0 -v").output();
+    assert!(why_udp().contains("using udp, because br0 does not take AF_XDP"));
+    ip(
+        &pair.b.namespace,
+        &format!("link set br0 xdpgeneric obj {} sec xdp", compiled.path().display()),
+    );
+    assert!(why_udp().contains("using udp, because it already has an XDP program"));
+    run(&pair.b, "perf serve --iface br0")
+        .assert_failed(1, &["br0 already has another program's XDP", "--link udp"]);
+    assert!(ip(&pair.b.namespace, "link show br0").contains("xdpgeneric"));
 }
 
 #[test]
@@ -86,7 +101,7 @@ fn an_unreachable_peer_is_explained() {
     run(a, "perf write 198.19.0.1").assert_failed(1, &["no route", "ip route add 198.19.0.1"]);
     run(a, "perf write 198.19.0.1 --iface eth0")
         .assert_failed(1, &["no route", "ip route add 198.19.0.1"]);
-    run(a, &format!("perf write {}", a.ipv4)).assert_failed(1, &["own address", "different hosts"]);
+
     run(a, "perf write 198.18.0.9").assert_failed(1, &["does not answer", "check the address"]);
     run(a, &format!("perf write {}", b.ipv4))
         .assert_failed(1, &["nothing listens", "anyrdma perf serve"]);

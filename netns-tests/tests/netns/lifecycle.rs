@@ -95,7 +95,8 @@ fn a_child_program_does_not_keep_the_interface() {
 #[test]
 fn a_full_disk_ends_the_log_but_not_the_transfer() {
     let pair = pair();
-    let script = format!("exec {} perf serve -v 2>/dev/full", built("anyrdma").display());
+    let script =
+        format!("exec {} perf serve --link xdp -v 2>/dev/full", built("anyrdma").display());
     let server = Process::spawn(pair.b.namespace.command("sh").args(["-c", &script]));
     eventually("it is attached", || is_attached(&pair.b));
     Process::run(&mut anyrdma(&pair.a, &format!("perf write {} --seconds 0.1", pair.b.ipv4)))

@@ -2,8 +2,10 @@
 
 mod api;
 mod bad_packets;
+mod connections;
 mod diagnostics;
 mod lifecycle;
 mod progress;
 mod transfers;
+mod udp;
 mod wireshark;

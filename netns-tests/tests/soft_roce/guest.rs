@@ -7,7 +7,7 @@ use anyrdma::Endpoint;
 use anyrdma_lab::Host;
 use anyrdma_netns_tests::*;
 
-const GUEST_IPV4: &str = "198.18.0.3";
+pub(crate) const GUEST_IPV4: &str = "198.18.0.3";
 const GUEST_IPV6: &str = "2001:2::3";
 const FIRST_PORT: u16 = 18000;
 
@@ -44,6 +44,33 @@ impl Case {
     }
 }
 
+/// A host of ours, and a switch with a port for the guest.
+pub(crate) fn network() -> (Switch, Host) {
+    let pair = pair();
+    let switch = Switch::between(&pair, 1500);
+    ip(&switch.namespace, "tuntap add tap0 mode tap");
+    ip(&switch.namespace, "link set tap0 master br0 up");
+    (switch, pair.a)
+}
+
+/// Boots the guest, which runs `commands` in its shell, and may have a copy of `program`.
+pub(crate) fn launch(
+    switch: &Switch,
+    host: &Host,
+    program: Option<&Path>,
+    commands: &[String],
+) -> Process {
+    // Connecting a queue pair fails if the guest's kernel is slow to resolve its peer.
+    let greet = |us| format!("ping -c 1 -W 20 {us} || ping -c 1 -W 20 {us} || exit");
+    let script = [&[host.ipv4, host.ipv6].map(greet)[..], commands].concat();
+    let mut boot =
+        switch.namespace.command(concat!(env!("CARGO_MANIFEST_DIR"), "/guest/rxe-guest"));
+    boot.args(["run", "--tap", "tap0", "--timeout", "1200"]);
+    boot.args(["--addr", &format!("{GUEST_IPV4}/24"), "--addr", &format!("{GUEST_IPV6}/64")]);
+    boot.args(program.iter().flat_map(|program| [Path::new("--copy"), program]));
+    Process::spawn(boot.args(["--", "sh", "-c", &script.join("; ")]))
+}
+
 pub(crate) struct Guest {
     pub(crate) host: Host,
     pub(crate) switch: Switch,
@@ -55,16 +82,11 @@ pub(crate) struct Guest {
 impl Guest {
     /// `command` gets a case and our IPv4 address, on which the case's port is already open.
     pub(crate) fn boot(program: Option<&Path>, command: impl Fn(Case, IpAddr) -> String) -> Self {
-        let pair = pair();
-        let (switch, host) = (Switch::between(&pair, 1500), pair.a);
-        ip(&switch.namespace, "tuntap add tap0 mode tap");
-        ip(&switch.namespace, "link set tap0 master br0 up");
+        let (switch, host) = network();
         let listen = |case: Case| {
             host.namespace.run(|| TcpListener::bind((host.ipv4, case.port()))).unwrap().unwrap()
         };
         let listeners = Case::all().map(listen).collect();
-        // Connecting a queue pair fails if the guest's kernel is slow to resolve its peer.
-        let greet = |us| format!("ping -c 1 -W 20 {us} || ping -c 1 -W 20 {us} || exit");
         let cases: Vec<_> = Case::all()
             .map(|case| {
                 format!(
@@ -74,22 +96,7 @@ impl Guest {
                 )
             })
             .collect();
-        let script = [&[host.ipv4, host.ipv6].map(greet)[..], &cases].concat();
-        let mut boot =
-            switch.namespace.command(concat!(env!("CARGO_MANIFEST_DIR"), "/guest/rxe-guest"));
-        boot.args([
-            "run",
-            "--tap",
-            "tap0",
-            "--timeout",
-            "600",
-            "--addr",
-            &format!("{GUEST_IPV4}/24"),
-            "--addr",
-            &format!("{GUEST_IPV6}/64"),
-        ]);
-        boot.args(program.iter().flat_map(|program| [Path::new("--copy"), program]));
-        let process = Process::spawn(boot.args(["--", "sh", "-c", &script.join("; ")]));
+        let process = launch(&switch, &host, program, &cases);
         Self { endpoint: open(&host), host, switch, listeners, process }
     }
 

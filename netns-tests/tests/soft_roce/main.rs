@@ -3,3 +3,4 @@
 mod guest;
 mod one_sided;
 mod pingpong;
+mod with_guest;

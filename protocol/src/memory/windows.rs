@@ -122,6 +122,18 @@ impl Regions {
         Ok(())
     }
 
+    /// Closes the windows that serve only this queue pair, whose number will be given out again.
+    pub(crate) fn close_windows_of(&mut self, qpn: Qpn) {
+        let views = self
+            .windows
+            .values()
+            .filter(|window| window.kind == WindowKind::QueuePair)
+            .filter_map(|window| window.view);
+        for view in views.filter(|view| view.binder == qpn).collect::<Vec<_>>() {
+            self.set_view(view.key, None);
+        }
+    }
+
     /// Like [`resolve`](Self::resolve) for the peer of `qpn`, which may also name a window.
     #[inline]
     pub(crate) fn resolve_for_peer(

@@ -139,7 +139,7 @@ impl SendQueue {
         self.posted_bytes += u64::from(work.len);
         work.detail.end = self.next_sequence;
         shared.outstanding += 1;
- shared.outstanding_requests += 1;
+        shared.outstanding_requests += 1;
         Ok(())
     }
 
@@ -258,7 +258,7 @@ impl SendQueue {
             return;
         };
         shared.outstanding -= 1;
- shared.outstanding_requests -= 1;
+        shared.outstanding_requests -= 1;
         if status != Status::Success || detail.flags.contains(Flags::SIGNALLED) {
             let kind = match detail.verb {
                 Verb::Send { .. } | Verb::SendTo { .. } | Verb::SendInvalidate(_) => {
@@ -293,7 +293,7 @@ impl SendQueue {
 
     pub(super) fn clear(&mut self, shared: &mut Resources) {
         let cleared = self.queue.clear(&mut shared.regions);
- shared.outstanding -= cleared;
- shared.outstanding_requests -= cleared;
+        shared.outstanding -= cleared;
+        shared.outstanding_requests -= cleared;
     }
 }

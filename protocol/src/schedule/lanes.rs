@@ -5,12 +5,17 @@
 
 use std::collections::VecDeque;
 use std::hash::Hash;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use crate::Instant;
+
 /// The bytes that a connection may send while others wait for its lane.
 const TURN: u32 = 16 << 10;
+/// What fills a lane that has not moved for this long is for peers that have gone, and is written off.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Lanes<K> {
     lanes: Slab<Lane<K>>,
@@ -23,6 +28,9 @@ struct Lane<K> {
     limit: u32,
     seats: usize,
     in_flight: u32,
+    /// Counts the changes of `in_flight`, and the times that it was written off.
+    moves: u64,
+    write_offs: u64,
     waiting: VecDeque<usize>,
     /// The connection that has left the line, and has yet to take its turn.
     called: Option<usize>,
@@ -32,8 +40,18 @@ struct Lane<K> {
 pub(crate) struct Seat {
     lane: usize,
     connection: usize,
-    charged: u32,
-    is_waiting: bool,
+    flight: u32,
+    /// Its part of `in_flight`, unless the lane has had more write-offs than this.
+    charged: (u32, u64),
+    /// While it is in line: when to look whether the lane has made more than so many moves.
+    waiting: Option<(Instant, u64)>,
+}
+
+impl Seat {
+    #[inline]
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.waiting.map(|waiting| waiting.0)
+    }
 }
 
 impl<K: Copy + Eq + Hash> Lanes<K> {
@@ -49,6 +67,8 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
                 limit: limit.max(1),
                 seats: 0,
                 in_flight: 0,
+                moves: 0,
+                write_offs: 0,
                 waiting: VecDeque::new(),
                 called: None,
             })
@@ -56,7 +76,7 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
         let lane = &mut self.lanes[index];
         lane.seats += 1;
         lane.waiting.reserve(lane.seats - lane.waiting.len());
-        Seat { lane: index, connection, charged: 0, is_waiting: false }
+        Seat { lane: index, connection, flight: 0, charged: (0, 0), waiting: None }
     }
 
     /// Returns a connection to wake.
@@ -64,7 +84,7 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
         let lane = &mut self.lanes[seat.lane];
         lane.seats -= 1;
         lane.called.take_if(|called| *called == seat.connection);
-        if seat.is_waiting {
+        if seat.waiting.is_some() {
             lane.waiting.retain(|&waiting| waiting != seat.connection);
         }
         if lane.seats == 0 {
@@ -77,28 +97,48 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
     /// The connection's turn has come. Returns how many bytes of requests it may send. If it has
     /// some and may send none, it joins the line.
     #[inline]
-    pub(crate) fn admit(&mut self, seat: &mut Seat, has_request: bool) -> u32 {
+    pub(crate) fn admit(&mut self, now: Instant, seat: &mut Seat, has_request: bool) -> u32 {
         let lane = &mut self.lanes[seat.lane];
         if lane.called.take_if(|called| *called == seat.connection).is_some() {
-            seat.is_waiting = false;
+            seat.waiting = None;
             return if lane.waiting.is_empty() { u32::MAX } else { TURN };
         }
         if lane.in_flight < lane.limit && lane.waiting.is_empty() && lane.called.is_none() {
             return u32::MAX;
         }
-        if has_request && !std::mem::replace(&mut seat.is_waiting, true) {
+        if has_request && seat.waiting.is_none() {
+            seat.waiting = Some((now + PATIENCE, lane.moves));
             lane.waiting.push_back(seat.connection);
         }
         0
+    }
+
+    /// Follow this with [`update`](Self::update).
+    pub(crate) fn handle_timeout(&mut self, now: Instant, seat: &mut Seat) {
+        let lane = &mut self.lanes[seat.lane];
+        if let Some((_, moves)) = seat.waiting.filter(|waiting| waiting.0 <= now) {
+            if moves == lane.moves {
+                (lane.in_flight, lane.moves, lane.write_offs) = (0, moves + 1, lane.write_offs + 1);
+            }
+            seat.waiting = Some((now + PATIENCE, lane.moves));
+        }
     }
 
     /// Records what the connection has in flight. Returns a connection to wake.
     #[inline]
     pub(crate) fn update(&mut self, seat: &mut Seat, flight: u32) -> Option<usize> {
         let lane = &mut self.lanes[seat.lane];
-        // No one connection fills a lane, so one bulk transfer or one dead peer holds up nobody.
-        let charge = flight.min(lane.limit / 2);
-        lane.in_flight = lane.in_flight - std::mem::replace(&mut seat.charged, charge) + charge;
+        let earlier = std::mem::replace(&mut seat.flight, flight);
+        // One that was written off stays out until some of its packets are answered or given up.
+        let is_suspect = seat.charged.1 != lane.write_offs && earlier > 0 && flight > earlier;
+        if flight != earlier && !is_suspect {
+            // No one connection fills a lane, so one bulk transfer holds up nobody.
+            let charge = (flight.min(lane.limit / 2), lane.write_offs);
+            let (before, write_offs) = std::mem::replace(&mut seat.charged, charge);
+            lane.in_flight =
+                lane.in_flight + charge.0 - if write_offs == lane.write_offs { before } else { 0 };
+            lane.moves += 1;
+        }
         if lane.in_flight >= lane.limit || lane.called.is_some() {
             return None;
         }

@@ -18,8 +18,10 @@ const HEADER_LEN: usize = 24;
 const BODY_LEN: usize = LEN - HEADER_LEN;
 /// The addresses at the start of a request's private data.
 const IP_HEADER_LEN: usize = 36;
-/// How long an answer may take, as 4.096 us x 2^code, and how often to ask. These are Linux's.
-const RESPONSE_TIMEOUT: u8 = 20;
+/// How long each end may take to answer, as 4.096 us x 2^code, and how often to ask. Linux repeats
+/// a lost reply only after the first, which is a second.
+const OUR_TIMEOUT: u8 = 18;
+const THEIR_TIMEOUT: u8 = 20;
 const MAX_RETRIES: u8 = 15;
 
 mod attribute {
@@ -397,9 +399,9 @@ fn emit_request(out: &mut Writer<'_>, hosts: (IpAddr, IpAddr), path: &Path, offe
     out.put_u24(32, offer.qpn.get());
     out.put(35, &[offer.responder_resources]);
     out.put(39, &[offer.initiator_depth]);
-    out.put(43, &[RESPONSE_TIMEOUT << 3 | transport | u8::from(offer.flow_control)]);
+    out.put(43, &[THEIR_TIMEOUT << 3 | transport | u8::from(offer.flow_control)]);
     out.put_u24(44, offer.psn.get());
-    out.put(47, &[RESPONSE_TIMEOUT << 3 | path.retries & 7]);
+    out.put(47, &[OUR_TIMEOUT << 3 | path.retries & 7]);
     out.put(48, &[0xFF; 2]);
     out.put(50, &[path.mtu.code() << 4 | offer.rnr_retries & 7]);
     out.put(51, &[MAX_RETRIES << 4 | u8::from(offer.has_srq) << 3]);

@@ -172,7 +172,7 @@ fn packets_that_contradict_their_message_are_invalid_requests() {
         (vec![(write(First, 300), 256), (write(Last, 0), 48)], Invalid::Length),
         (vec![(Operation::ReadRequest(reth(u32::MAX)), 0)], Invalid::Length),
         (vec![(Operation::AtomicWrite(reth(8)), 4)], Invalid::Length),
-(vec![(Operation::Flush { selector: 1, target: reth(8) }, 0)], Invalid::Unsupported),
+        (vec![(Operation::Flush { selector: 1, target: reth(8) }, 0)], Invalid::Unsupported),
     ] {
         let mut net = Network::with(&Options::rc());
         assert_eq!(net.b.buffer(4096).key, key);

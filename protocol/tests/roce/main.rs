@@ -1,14 +1,17 @@
 //! Two devices on a fake clock, exchanging real frames over a network that can misbehave.
 
+mod cm;
 mod congestion;
 mod errors;
 mod host;
 mod hostile;
+mod lanes;
 mod model;
 mod network;
 mod reliable;
 mod states;
 mod unreliable;
+mod windows;
 
 use proptest::test_runner::{Config, RngSeed};
 

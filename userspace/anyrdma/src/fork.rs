@@ -35,14 +35,23 @@ impl Origin {
     }
 }
 
-/// No thread forks while the result is held.
-pub(crate) fn hold_off() -> MutexGuard<'static, Vec<RawFd>> {
+/// No thread forks while this is held. Drop no [`Private`] meanwhile.
+pub(crate) struct NoForks(MutexGuard<'static, Vec<RawFd>>);
+
+impl NoForks {
+    pub(crate) fn adopt(&mut self, descriptor: OwnedFd) -> Private {
+        self.0.push(descriptor.as_raw_fd());
+        Private(Some(descriptor), Origin::here())
+    }
+}
+
+pub(crate) fn hold_off() -> NoForks {
     static HOOKS: Once = Once::new();
     // SAFETY: the hooks are plain functions that live as long as this library.
     HOOKS.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
     });
-    lock()
+    NoForks(lock())
 }
 
 fn lock() -> MutexGuard<'static, Vec<RawFd>> {
@@ -72,7 +81,7 @@ pub(crate) struct ClosedInChild(RawFd, Origin);
 
 impl ClosedInChild {
     pub(crate) fn new(descriptor: RawFd) -> Self {
-        hold_off().push(descriptor);
+        hold_off().0.push(descriptor);
         Self(descriptor, Origin::here())
     }
 }
@@ -94,19 +103,12 @@ impl Drop for ClosedInChild {
 pub(crate) struct Private(Option<OwnedFd>, Origin);
 
 impl Private {
-    /// `open` must not block, since forks wait for it.
+    /// Forks wait for `open`.
     pub(crate) fn new<E: Into<io::Error>>(
         open: impl FnOnce() -> Result<OwnedFd, E>,
     ) -> io::Result<Self> {
-        let mut to_close = hold_off();
-        let descriptor = open().map_err(Into::into)?;
-        to_close.push(descriptor.as_raw_fd());
-        Ok(Self(Some(descriptor), Origin::here()))
-    }
-
-    pub(crate) fn adopt(descriptor: OwnedFd) -> Self {
-        hold_off().push(descriptor.as_raw_fd());
-        Self(Some(descriptor), Origin::here())
+        let mut no_forks = hold_off();
+        Ok(no_forks.adopt(open().map_err(Into::into)?))
     }
 }
 

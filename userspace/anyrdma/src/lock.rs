@@ -20,7 +20,12 @@ pub(crate) struct FairLock<T> {
 
 impl<T> FairLock<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: Mutex::new(value), turnstile: Mutex::new(()), waiting: AtomicU32::new(0), has_note: AtomicBool::new(false) }
+        Self {
+            value: Mutex::new(value),
+            turnstile: Mutex::new(()),
+            waiting: AtomicU32::new(0),
+            has_note: AtomicBool::new(false),
+        }
     }
 
     #[inline]

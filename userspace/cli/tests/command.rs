@@ -163,7 +163,7 @@ fn bad_usage_or_settings_exit_with_2_and_name_the_fix() {
         ("perf serve --cc swfit", "did you mean `swift`?"),
         ("perf serve --cc swift:beta=2", "from 0 to 1"),
         ("perf serve --paths spray", "choose from: single"),
-        ("perf serve --link shm", "use xdp"),
+        ("perf serve --link shm", "use udp or xdp"),
         ("perf serve --config /no/such/file", "/no/such/file"),
         ("perf serve", "unknown interface \"no-such-name\""),
         ("perf write nowhere", "invalid IP address"),

@@ -102,7 +102,8 @@ impl From<rustix::io::Errno> for Failure {
     }
 }
 
-unsafe extern "C" {
+// A thread that can be cancelled at any moment unwinds from here.
+unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 

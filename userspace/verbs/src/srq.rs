@@ -109,7 +109,7 @@ pub(crate) unsafe extern "C" fn ibv_destroy_srq(c: *mut ibv_srq) -> c_int {
     })
 }
 
-pub(crate) unsafe extern "C" fn post_srq_recv(
+pub(crate) unsafe extern "C-unwind" fn post_srq_recv(
     srq: *mut ibv_srq,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,

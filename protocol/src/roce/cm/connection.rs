@@ -91,7 +91,7 @@ impl Connection {
             gives_up_at: Instant::ZERO,
             is_extended: false,
             interval: REPEAT.0,
- missed_at: None,
+            missed_at: None,
             last: None,
         }
     }
@@ -148,6 +148,10 @@ impl Connection {
         self.enter(now, Phase::Lingering);
         self.last = Some(body);
         self.repeat(outbox);
+    }
+
+    pub(super) fn has_refused_reply(&self) -> bool {
+        matches!(self.last, Some(Body::Reject { subject: Subject::Reply, .. }))
     }
 
     pub(super) fn repeat(&self, outbox: &mut Outbox) {

@@ -31,6 +31,19 @@ impl Manager {
         }
     }
 
+    /// Says no to a message if it is a request, and keeps no record of it.
+    pub fn refuse(&mut self, hosts: (IpAddr, IpAddr), message: &Message, reason: Reason) {
+        let data = PrivateData::default();
+        let body = match &message.body {
+            Body::Request { .. } => Body::Reject { subject: Subject::Request, reason, data },
+            Body::Lookup { addresses, .. } => {
+                Body::refuse_lookup(addresses.service_id(), reason, data)
+            }
+            _ => return,
+        };
+        self.answer(hosts, message, body);
+    }
+
     fn addressee(&self, source: IpAddr, message: &Message) -> Option<Id> {
         let id = match message.to {
             0 => *self.by_client.get(&(source, message.from))?,
@@ -43,7 +56,9 @@ impl Manager {
 
     fn answer(&mut self, hosts: (IpAddr, IpAddr), question: &Message, body: Body) {
         let &Message { transaction, from, to, .. } = question;
-        self.outbox.push(hosts, Message { transaction, from: to, to: from, body });
+        if self.outbox.has_time_for_strangers() {
+            self.outbox.push(hosts, Message { transaction, from: to, to: from, body });
+        }
     }
 
     fn handle_request(
@@ -57,6 +72,9 @@ impl Manager {
         if let Some(id) = self.by_client.get(&(hosts.1, message.from)) {
             let connection = &self.connections[id];
             return match connection.phase {
+                // A new request with a recent one's ID must wait until that is forgotten.
+                _ if connection.transaction != message.transaction => {}
+                _ if !self.outbox.has_time_for_strangers() => {}
                 Phase::Deciding if !connection.is_lookup => {
                     connection.send(wait_for(Subject::Request), &mut self.outbox)
                 }
@@ -67,21 +85,9 @@ impl Manager {
         let admitted = self
             .find_listener(hosts, addresses, path)
             .and_then(|listener| Ok((listener, self.new_id().map_err(|_| Reason::NO_RESOURCES)?)));
-        let (listener, id) = match (admitted, path) {
-            (Ok(ids), _) => ids,
-            (Err(reason), None) => {
-                let body =
-                    Body::refuse_lookup(addresses.service_id(), reason, PrivateData::default());
-                return self.answer(hosts, message, body);
-            }
-            (Err(reason), Some(_)) => {
-                let body = Body::Reject {
-                    subject: Subject::Request,
-                    reason,
-                    data: PrivateData::default(),
-                };
-                return self.answer(hosts, message, body);
-            }
+        let (listener, id) = match admitted {
+            Ok(ids) => ids,
+            Err(reason) => return self.refuse(hosts, message, reason),
         };
         match self.listeners.get_mut(&listener) {
             Some(Listener { undecided, .. }) if *undecided < MAX_BACKLOG => *undecided += 1,
@@ -104,8 +110,10 @@ impl Manager {
         path: Option<Path>,
     ) -> Result<Id, Reason> {
         let wanted = addresses.server;
-        // The client writes these addresses, and must not reach a loopback listener from afar.
-        let is_honest = wanted.ip() == hosts.0 || (wanted.ip().is_loopback() && hosts.0 == hosts.1);
+        // The client writes these addresses, and must not pose as another host, or as a local one.
+        let is_true =
+            |named: IpAddr, real| named == real || (named.is_loopback() && hosts.0 == hosts.1);
+        let is_honest = is_true(wanted.ip(), hosts.0) && is_true(addresses.client.ip(), hosts.1);
         let takes = |Listener { space, address, .. }: &Listener| {
             let is_wildcard =
                 address.ip().is_unspecified() && (address.is_ipv6() || wanted.is_ipv4());
@@ -127,11 +135,18 @@ impl Manager {
     fn handle_answer(&mut self, now: Instant, id: Id, message: Message) {
         let connection = &self.connections[&id];
         let (phase, hosts, is_lookup) = (connection.phase, connection.hosts, connection.is_lookup);
-        let is_missing = matches!(message.body, Body::Reject { reason: Reason::NO_LISTENER, .. } | Body::LookupReply { status: 1, .. });
-        if is_lookup != matches!(message.body, Body::LookupReply { .. }) || (is_missing && self.waits_for_server(now, id)) {
+        let is_stale = connection.transaction != message.transaction;
+        let is_missing = matches!(
+            message.body,
+            Body::Reject { reason: Reason::NO_LISTENER, .. } | Body::LookupReply { status: 1, .. }
+        );
+        if is_lookup != matches!(message.body, Body::LookupReply { .. })
+            || (is_missing && self.waits_for_server(now, id))
+        {
             return;
         }
         match (phase, message.body.clone()) {
+            (Phase::Requesting, Body::Reply { .. } | Body::LookupReply { .. }) if is_stale => {}
             (Phase::Requesting, Body::Reply { offer, data }) => {
                 self.change(id, |connection, _| {
                     (connection.peer_id, connection.peer_qpn) = (message.from, offer.qpn)
@@ -164,6 +179,9 @@ impl Manager {
             (Phase::Established | Phase::Disconnecting, Body::Reject { .. })
             | (Phase::Disconnecting, Body::Disconnected) => {
                 self.report(now, id, Phase::Lingering, Event::Disconnected)
+            }
+            (Phase::Lingering, Body::Reply { .. }) if self.connections[&id].has_refused_reply() => {
+                self.connections[&id].repeat(&mut self.outbox)
             }
             (Phase::Lingering | Phase::Over, _) => self.handle_stray(hosts, &message),
             (_, Body::Reject { reason, data, .. }) => {

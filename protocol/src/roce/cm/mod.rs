@@ -152,6 +152,7 @@ impl Manager {
     /// Says yes to a request. The queue pair must be ready, since data may overtake the answer.
     pub fn accept(&mut self, now: Instant, id: Id, offer: Offer, data: &[u8]) -> Result<(), Error> {
         let &Connection { is_lookup, service_id, .. } = self.in_phase(id, &[Phase::Deciding])?;
+        self.leave_backlog(id);
         if is_lookup {
             let data = private_data(data, PrivateData::IN_LOOKUP_REPLY)?;
             let body = Body::LookupReply { status: 0, service_id, offer, data };
@@ -174,6 +175,7 @@ impl Manager {
             PrivateData::IN_REJECTION
         };
         let body = connection.refusal(Reason::APPLICATION, private_data(data, limit)?);
+        self.leave_backlog(id);
         self.change(id, |connection, outbox| connection.conclude(now, body, outbox));
         Ok(())
     }
@@ -210,6 +212,7 @@ impl Manager {
     /// Gives up an ID. Its peer is told, and it has no more events.
     pub fn close(&mut self, now: Instant, id: Id) {
         self.listeners.remove(&id);
+        self.leave_backlog(id);
         let Some(connection) = self.connections.get_mut(&id) else { return };
         connection.is_closed = true;
         let farewell = match connection.phase {
@@ -275,13 +278,16 @@ impl Manager {
         }
     }
 
-    /// The network has refused a message of the connection `id`.
-    pub fn handle_refusal(&mut self, now: Instant, id: Id, cause: Cause) {
-        let Some(&Connection { phase, hosts, .. }) = self.connections.get(&id) else { return };
+    /// The network has refused a message from the connection `id` to `peer`.
+    pub fn handle_refusal(&mut self, now: Instant, id: Id, peer: IpAddr, cause: Cause) {
+        // Our answer to a stranger carries whatever ID that stranger has named.
+        let connection = self.connections.get(&id).filter(|connection| connection.hosts.1 == peer);
+        let Some(&Connection { phase, hosts, .. }) = connection else { return };
         if cause == Cause::PortClosed && self.waits_for_server(now, id) {
- return;
- }
- match phase { Phase::Requesting | Phase::Accepting | Phase::Disconnecting => {
+            return;
+        }
+        match phase {
+            Phase::Requesting | Phase::Accepting | Phase::Disconnecting => {
                 self.give_up(now, id, cause)
             }
             // Hosts send few such errors, so this one must do for all connections to it.
@@ -338,6 +344,15 @@ impl Manager {
         self.change(id, |connection, _| connection.enter(now, phase));
     }
 
+    /// The application has dealt with a request. That its client has given up frees no place.
+    fn leave_backlog(&mut self, id: Id) {
+        let listener =
+            self.connections.get_mut(&id).and_then(|connection| connection.listener.take());
+        if let Some(listener) = listener.and_then(|listener| self.listeners.get_mut(&listener)) {
+            listener.undecided = listener.undecided.saturating_sub(1);
+        }
+    }
+
     /// Changes a connection, and keeps the timers and tables in step with it.
     fn change(&mut self, id: Id, change: impl FnOnce(&mut Connection, &mut Outbox)) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
@@ -346,12 +361,6 @@ impl Manager {
         }
         change(connection, &mut self.outbox);
         self.timers.extend(connection.timer.map(|timer| (timer, id)));
-        if connection.phase != Phase::Deciding
-            && let Some(listener) = connection.listener.take()
-            && let Some(listener) = self.listeners.get_mut(&listener)
-        {
-            listener.undecided = listener.undecided.saturating_sub(1);
-        }
         if connection.phase == Phase::Over {
             let client = (connection.hosts.1, connection.peer_id);
             if self.by_client.get(&client) == Some(&id) {

@@ -47,6 +47,11 @@ impl Outbox {
         }
     }
 
+    /// Whether to answer what anyone may send. Our own connections come first.
+    pub(super) fn has_time_for_strangers(&self) -> bool {
+        self.queue.len() < CROWDED / 2
+    }
+
     pub(super) fn is_crowded(&self) -> bool {
         self.queue.len() > CROWDED
     }

@@ -154,6 +154,7 @@ impl Device {
         self.modify_qp(qpn, Transition::Reset)?;
         let index = usize::from(qpn.index());
         self.queue_pairs[index] = None;
+        self.shared.regions.close_windows_of(qpn);
         self.replying.retain(|&replying| replying != index);
         Ok(())
     }

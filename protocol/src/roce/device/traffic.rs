@@ -6,6 +6,7 @@ use crate::congestion::{Arrival, Control, Feedback, FlowId};
 use crate::memory::Memory;
 use crate::roce::port::Step;
 use crate::roce::{Failure, Incoming, Outlet};
+use crate::schedule::Seat;
 use crate::wire::ip::ECN_MARKED;
 use crate::wire::roce::{Operation, Qpn};
 
@@ -59,6 +60,7 @@ impl Device {
         while let Some(index) = self.timers.pop_due(now) {
             if let Some(entry) = &mut self.queue_pairs[index] {
                 entry.queue_pair.handle_timeout(now, &mut self.shared);
+                entry.seat.iter_mut().for_each(|seat| self.lanes.handle_timeout(now, seat));
                 self.settle(index);
             }
         }
@@ -102,8 +104,10 @@ impl Device {
                 continue;
             };
             let has_request = entry.queue_pair.has_request();
-            let admitted =
-                entry.seat.as_mut().map_or(u32::MAX, |seat| self.lanes.admit(seat, has_request));
+            let admitted = entry
+                .seat
+                .as_mut()
+                .map_or(u32::MAX, |seat| self.lanes.admit(now, seat, has_request));
             let (mut step, mut spent) = (Step::Sent(0), 0);
             while sent < budget && spent < allowance {
                 let for_requests = allowance.min(admitted).saturating_sub(spent);
@@ -171,7 +175,8 @@ impl Device {
     #[inline]
     fn note_debts(&mut self, index: usize) {
         if let Some(entry) = &mut self.queue_pairs[index] {
-            self.timers.arm(index, entry.queue_pair.poll_timeout());
+            let in_line = entry.seat.as_ref().and_then(Seat::poll_timeout);
+            self.timers.arm(index, Instant::earliest(entry.queue_pair.poll_timeout(), in_line));
             if let Some(seat) = &mut entry.seat
                 && let Some(next) = self.lanes.update(seat, entry.queue_pair.flight())
             {

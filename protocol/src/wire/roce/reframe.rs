@@ -25,7 +25,7 @@ impl Reframer {
     /// `frame` is a UDP payload behind [`header_len`](Envelope::header_len) spare bytes, which
     /// get the headers. Returns the IPv4 ID that makes the ICRC right, or `None` if none does.
     ///
-    /// A right `guess` of the ID is faster, and gives 32 bits of protection in place of 16.
+    /// A right `guess` of the ID is faster. With the ID unknown, 16 bits of the ICRC guard the packet.
     #[inline]
     pub fn reframe(
         &mut self,

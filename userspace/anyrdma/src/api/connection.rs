@@ -1,11 +1,12 @@
 //! Connecting by IP address and port, as RDMA-CM does.
 
 use std::net::SocketAddr;
-use std::sync::{Mutex, PoisonError, mpsc};
+
 use std::time::{Duration, Instant};
 
 use anyrdma_protocol::roce;
 use anyrdma_protocol::roce::cm::{Addresses, Event, Path, PortSpace};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use crate::raw::cm::{self, Sink};
 use crate::{Cause, Destination, Endpoint, Error, QpOptions, QueuePair, Result, Service, State};
@@ -17,8 +18,7 @@ use crate::{Cause, Destination, Endpoint, Error, QpOptions, QueuePair, Result, S
 #[derive(Debug)]
 pub struct Connection {
     id: cm::Connection,
-    /// `None` once the peer has gone.
-    events: Mutex<Option<mpsc::Receiver<Event>>>,
+    events: Receiver<Event>,
     peer: SocketAddr,
     data: Vec<u8>,
     destination: Option<Destination>,
@@ -76,11 +76,11 @@ impl Endpoint {
 impl Connection {
     pub(super) fn new(
         id: cm::Connection,
-        events: mpsc::Receiver<Event>,
+        events: Receiver<Event>,
         peer: SocketAddr,
         data: Vec<u8>,
     ) -> Self {
-        Self { id, events: Mutex::new(Some(events)), peer, data, destination: None }
+        Self { id, events, peer, data, destination: None }
     }
 
     /// The other end's address and port.
@@ -106,21 +106,24 @@ impl Connection {
     /// Waits until either end has disconnected, or the peer's process has gone, and returns whether
     /// that happened in time. For UD it never does.
     pub fn wait_for_end(&self, timeout: Duration) -> bool {
-        let (start, mut events) =
-            (Instant::now(), self.events.lock().unwrap_or_else(PoisonError::into_inner));
-        while let Some(Ok(event)) = events
-            .as_ref()
-            .map(|events| events.recv_timeout(timeout.saturating_sub(start.elapsed())))
-        {
-            events.take_if(|_| event == Event::Disconnected);
+        let start = Instant::now();
+        loop {
+            if let Err(end) = self.events.recv_timeout(timeout.saturating_sub(start.elapsed())) {
+                return end == RecvTimeoutError::Disconnected;
+            }
         }
-        events.is_none()
     }
 }
 
-pub(super) fn channel() -> (Sink, mpsc::Receiver<Event>) {
-    let (sender, events) = mpsc::channel();
-    (Box::new(move |event| drop(sender.send(event))), events)
+/// The channel closes with the connection, which wakes every thread that waits.
+pub(super) fn channel() -> (Sink, Receiver<Event>) {
+    let (sender, events) = crossbeam_channel::unbounded();
+    let mut sender = Some(sender);
+    let sink = move |event: Event| {
+        sender.take_if(|_| event == Event::Disconnected);
+        sender.iter().for_each(|sender| drop(sender.send(event.clone())));
+    };
+    (Box::new(sink), events)
 }
 
 pub(super) fn space_of(service: Service) -> PortSpace {

@@ -1,11 +1,12 @@
 //! Waiting for clients on an IP address and port, as RDMA-CM does.
 
 use std::net::SocketAddr;
-use std::sync::{Mutex, PoisonError, mpsc};
+
 use std::time::Duration;
 
 use anyrdma_protocol::roce;
 use anyrdma_protocol::roce::cm::{Event, Request};
+use crossbeam_channel::Receiver;
 
 use super::connection::{channel, failure, space_of};
 use crate::raw::cm;
@@ -19,7 +20,7 @@ pub struct Listener {
     _listening: cm::Listening,
     port: cm::Port,
     endpoint: Endpoint,
-    events: Mutex<mpsc::Receiver<Event>>,
+    events: Receiver<Event>,
 }
 
 /// A client that waits for an answer. Dropping it refuses.
@@ -27,7 +28,7 @@ pub struct Listener {
 pub struct ConnectRequest {
     id: cm::Connection,
     endpoint: Endpoint,
-    events: mpsc::Receiver<Event>,
+    events: Receiver<Event>,
     request: Box<Request>,
 }
 
@@ -36,13 +37,8 @@ impl Endpoint {
     /// own. The address may be a wildcard, and with port 0 a free one is chosen.
     pub fn listen(&self, address: SocketAddr, service: Service) -> Result<Listener> {
         let (port, (sink, events)) =
-            (cm::Port::claim(self, space_of(service), address)?, channel());
-        Ok(Listener {
-            _listening: port.listen(sink)?,
-            port,
-            endpoint: self.clone(),
-            events: Mutex::new(events),
-        })
+            (cm::Port::claim(self, space_of(service), address, false)?, channel());
+        Ok(Listener { _listening: port.listen(sink)?, port, endpoint: self.clone(), events })
     }
 }
 
@@ -54,7 +50,7 @@ impl Listener {
 
     /// Waits for the next client, and gives `None` if none comes in time.
     pub fn next(&self, timeout: Duration) -> Result<Option<ConnectRequest>> {
-        let next = self.events.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(timeout);
+        let next = self.events.recv_timeout(timeout);
         let Ok(Event::Request(request)) = next else { return Ok(None) };
         let (sink, events) = channel();
         let id = cm::Connection::adopt(&self.endpoint, &request, sink)?;

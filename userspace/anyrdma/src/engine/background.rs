@@ -42,12 +42,13 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
         // A signal is the only thing that makes this fail, and counts as a wake-up like any other.
         let _ = poll.poll(&mut events, timeout);
         let woke = now();
-        let has_duties = events.iter().any(|event| event.token() == DUTY) || next_duty.is_some_and(|at| at <= woke);
+        let has_duties = events.iter().any(|event| event.token() == DUTY)
+            || next_duty.is_some_and(|at| at <= woke);
         // Queueing behind a caller, often one that this thread has just displaced, would cost both a
         // sleep. So the caller does the round.
         let engine = if has_duties || spin { Some(lock.lock()) } else { lock.lock_or_leave_note() };
         let Some(mut engine) = engine else { continue };
-        if has_duties {
+        if has_duties && !engine.is_closing {
             next_duty = engine.do_duties(woke);
         }
         let mut has_taken_over = !engine.watch.is_listening();
@@ -75,8 +76,8 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
             return;
         }
         drop(engine.tidy());
- engine.hand_over_leftovers();
- engine.links.capture.flush();
+        engine.hand_over_leftovers();
+        engine.links.capture.flush();
     }
 }
 

@@ -54,7 +54,7 @@ impl Connections {
         self.manager.handle_timeout(now);
         while let Some(datagram) = self.manager.poll_transmit(now) {
             if let Err(cause) = self.courier.send(&datagram, capture) {
-                self.manager.handle_refusal(now, datagram.id, cause);
+                self.manager.handle_refusal(now, datagram.id, datagram.hosts.1, cause);
             }
         }
         while let Some((id, event)) = self.manager.poll_event() {

@@ -1,6 +1,6 @@
 //! Sends the ACKs and goodbyes that are still owed when the process exits without destructors.
 
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::Engine;
@@ -9,12 +9,14 @@ use crate::lock::FairLock;
 
 static ENGINES: Mutex<Vec<(Origin, Weak<FairLock<Engine>>)>> = Mutex::new(Vec::new());
 
+/// Unlike an `atexit` handler, this runs after the program's own, which may still use connections.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static HOOK: extern "C" fn() = settle_all;
+
 pub(super) fn settle_at_exit(engine: &Arc<FairLock<Engine>>) {
-    static HOOK: Once = Once::new();
-    // SAFETY: the hook is a plain function that lives as long as this library.
-    HOOK.call_once(|| unsafe {
-        libc::atexit(settle_all);
-    });
+    // Nothing else refers to the hook, and a linker would leave it out.
+    std::hint::black_box(&HOOK);
     let _never_inherited_locked = fork::hold_off();
     if let Ok(mut engines) = ENGINES.lock() {
         engines.retain(|(_, engine)| engine.strong_count() > 0);

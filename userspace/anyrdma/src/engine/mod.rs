@@ -6,6 +6,7 @@
 mod ack_hold;
 mod background;
 mod connections;
+mod echo;
 mod exit;
 mod habit;
 mod open;
@@ -28,6 +29,7 @@ use crate::share::Slot;
 use crate::share::name::Mailbox;
 use crate::{Error, QpFailure, Result};
 use ack_hold::AckHold;
+use echo::Echo;
 use habit::Habit;
 use switchboard::Switchboard;
 use watch::Watch;
@@ -80,6 +82,7 @@ pub(crate) struct Engine {
     queued_posts: usize,
     ack_hold: AckHold,
     habit: Habit,
+    echo: Echo,
     empty_polls: u32,
     timer_postponements: u32,
     /// When a packet last came or went, and when one was last looked for.
@@ -109,7 +112,8 @@ impl Engine {
             sleepers: Vec::new(),
             queued_posts: 0,
             ack_hold: AckHold::default(),
- habit: Habit::default(),
+            habit: Habit::default(),
+            echo: Echo::default(),
             empty_polls: 0,
             timer_postponements: 0,
             last_traffic: Instant::ZERO,
@@ -130,9 +134,15 @@ impl Engine {
     #[inline]
     pub(crate) fn on_posted(&mut self, count: usize, is_alone: bool) {
         self.queued_posts += count;
-        if is_alone || self.ack_hold.expects_reply() || self.queued_posts >= POST_BATCH {
+        if is_alone
+            || self.ack_hold.expects_reply()
+            || self.echo.is_awaited()
+            || self.queued_posts >= POST_BATCH
+        {
             let now = now();
             self.send_data(now);
+
+            self.echo.on_post(now);
             if !self.ack_hold.on_post(now) {
                 self.send_acks(now);
             }
@@ -172,14 +182,16 @@ impl Engine {
     fn expects_poll(&mut self, count: usize) -> bool {
         let device = &self.device;
         device.has_outstanding_requests()
-            || (device.has_outstanding_work() && (count == 0 || !device.is_open_to_peers() || self.habit.will_return()))
+            || (device.has_outstanding_work()
+                && (count == 0 || !device.is_open_to_peers() || self.habit.will_return()))
     }
 
     /// A round on nobody's behalf. Returns whether another is due at once. If not, whatever comes
     /// next signals a descriptor.
     fn catch_up(&mut self) -> bool {
         let Round { received, sent } = self.drive(now(), None);
-        received >= RECEIVE_BATCH || (received + sent > 0 && (self.device.has_data() || self.device.has_replies()))
+        received >= RECEIVE_BATCH
+            || (received + sent > 0 && (self.device.has_data() || self.has_due_replies()))
     }
 
     /// One round: receive, run timers, transmit.
@@ -203,7 +215,7 @@ impl Engine {
         let holds_acks = match polled {
             Some(cq) if self.may_reply_soon(cq) => self.ack_hold.on_receive(now),
             Some(_) => self.ack_hold.on_no_receive(now),
-            None => false,
+            None => received > 0 && self.device.has_replies() && self.echo.on_arrival(now),
         };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };
         let sent = acks + self.send_data(now);
@@ -243,8 +255,10 @@ impl Engine {
         self.settle_while(|device| device.owes_peer(qpn));
     }
 
-    /// Does that for all queue pairs, and then ends every managed connection.
+    /// Does that for all queue pairs, and ends every managed connection. The background thread then
+    /// stops, so as not to take along what it reads for other processes.
     fn say_goodbye(&mut self) {
+        self.is_closing = true;
         self.settle_while(|device| device.has_responses() || device.has_replies());
         if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {
             let deadline = now() + SETTLE_TIMEOUT;
@@ -323,10 +337,19 @@ impl Engine {
     pub(crate) fn hand_over_leftovers(&mut self) {
         if self.watch.is_listening() {
             let has_leftovers =
-                self.device.has_data() || self.device.has_replies() || self.links.has_backlog();
-            let soon = has_leftovers.then(|| now() + LEFTOVER_DELAY);
+                self.device.has_data() || self.has_due_replies() || self.links.has_backlog();
+            // An ACK that waits for an answer seldom needs the alarm, which is mostly set already.
+            let delay = has_leftovers
+                .then_some(LEFTOVER_DELAY)
+                .or(self.device.has_replies().then_some(watch::GRACE));
+            let soon = delay.map(|delay| now() + delay);
             self.watch.wake_by(Instant::earliest(self.device.poll_timeout(), soon));
         }
+    }
+
+    #[inline]
+    fn has_due_replies(&self) -> bool {
+        self.device.has_replies() && !self.echo.is_awaited()
     }
 
     /// For how long polls have found no traffic.

@@ -13,8 +13,8 @@ use super::switchboard::Switchboard;
 use super::watch::Watch;
 use crate::capture::Capture;
 use crate::host::Interface;
-use crate::link::udp::{Setup, UdpLink};
-use crate::link::{self, Intake, Link, Links};
+use crate::link::udp::{Setup, Socket, UdpLink};
+use crate::link::{self, Intake, Link, Links, Seat};
 use crate::share::{Port, Slot};
 use crate::{Config, Error, Result, raw};
 
@@ -22,13 +22,15 @@ impl Engine {
     /// Also returns what its background thread sleeps on.
     pub(super) fn open(interface: &Interface, config: &Config, mtu: Mtu) -> Result<(Self, Poll)> {
         let (slot, mut links) = (Slot::claim()?, Vec::<Box<dyn Link>>::new());
-        if let Some(xdp) = link::open_xdp(interface, config, mtu, slot.number)? {
+        let share = Port::join(&slot);
+        let seat = Seat { slot: slot.number, has_socket: share.is_ok() };
+        if let Some(xdp) = link::open_xdp(interface, config, mtu, seat)? {
             links.push(Box::new(xdp));
         }
         let is_secondary = !links.is_empty();
         let setup =
             Setup { interface: interface.index, mtu, buffer: config.socket_buffer, is_secondary };
-        let switchboard = match open_udp(&slot, &setup) {
+        let switchboard = match share.and_then(|share| open_udp(share, &slot, &setup)) {
             Ok((udp, switchboard)) => {
                 links.push(Box::new(udp));
                 Ok(switchboard)
@@ -68,8 +70,11 @@ impl Engine {
     }
 }
 
-fn open_udp(slot: &Slot, setup: &Setup) -> Result<(UdpLink, Switchboard)> {
-    let (port, common, own) = Port::join(slot)?;
+fn open_udp(
+    (port, common, own): (Port, Socket, Socket),
+    slot: &Slot,
+    setup: &Setup,
+) -> Result<(UdpLink, Switchboard)> {
     let (link, common, courier) =
         UdpLink::open(common, own, setup).map_err(Error::system("open the UDP sockets"))?;
     let [high, low] = raw::random()?.map(u64::from);

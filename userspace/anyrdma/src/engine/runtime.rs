@@ -192,7 +192,7 @@ impl Drop for Runtime {
         }
         self.with(|engine| {
             engine.say_goodbye();
-            engine.is_closing = true;
+
             engine.watch.summon();
         });
         if let Some(thread) = self.thread.take() {

@@ -11,17 +11,17 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::Device;
-use anyrdma_protocol::roce::cm::{Id, Message};
+use anyrdma_protocol::roce::cm::{Id, Message, Reason};
 use anyrdma_protocol::wire::cm::{Body, Q_KEY};
-use anyrdma_protocol::wire::ip::{Datagram, Envelope};
-use anyrdma_protocol::wire::roce::{Mtu, Operation, Packet, Qpn};
+use anyrdma_protocol::wire::ip::Datagram;
+use anyrdma_protocol::wire::roce::{Operation, Packet, Qpn};
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 use rustix::net::RecvFlags;
 
 use super::connections::Connections;
 use crate::link::udp::Receiver;
-use crate::link::{Links, RECEIVE_BATCH};
+use crate::link::{Links, MAX_FRAME, RECEIVE_BATCH};
 use crate::share::name::{self, Mailbox, Name};
 use crate::share::{Port, Slot};
 
@@ -62,9 +62,7 @@ impl Switchboard {
         for mailbox in self.claims.values().chain([&slot.mailbox]) {
             has_more |= self.read(mailbox, &mut ours);
         }
-        let room = MAX_WAITING - self.waiting.len();
-        links.counters.dropped_forwarding += links.intake.strays.len().saturating_sub(room) as u64;
-        self.waiting.extend(links.intake.strays.drain(..).take(room).map(|frame| (now, frame)));
+        self.waiting.extend(links.intake.strays.drain(..).map(|frame| (now, frame)));
         self.forward(now, slot, links, &mut ours);
 
         // A goodbye must not overtake the last data or ACK, which came by another way.
@@ -75,8 +73,8 @@ impl Switchboard {
         }
         ours.iter().for_each(|frame| self.deliver(now, frame, links, device));
         let connections = &mut self.connections;
-        while let Some((id, cause)) = connections.courier.poll_refusal() {
-            connections.manager.handle_refusal(now, id, cause);
+        while let Some((id, peer, cause)) = connections.courier.poll_refusal() {
+            connections.manager.handle_refusal(now, id, peer, cause);
         }
         connections.run(now, &mut links.capture);
         let retry = self.waiting.front().map(|_| now + RETRY_AFTER);
@@ -85,13 +83,13 @@ impl Switchboard {
 
     /// Answers newcomers, and collects forwarded frames. Returns whether more may wait.
     fn read(&self, mailbox: &Mailbox, frames: &mut Vec<Vec<u8>>) -> bool {
-        let mut bytes = [0; Envelope::MAX_LEN + (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize];
+        let mut bytes = [0; MAX_FRAME];
         for _ in 0..RECEIVE_BATCH {
             let Ok(letter) = name::receive(mailbox, &mut bytes, RecvFlags::empty()) else {
                 return false;
             };
             match &bytes[..letter.len] {
-                Port::REQUEST => self.port.offer(&letter),
+                Port::REQUEST => self.port.offer(mailbox, &letter),
                 frame if letter.is_from_our_user() => frames.push(frame.to_vec()),
                 _ => {}
             }
@@ -102,19 +100,21 @@ impl Switchboard {
     fn forward(&mut self, now: Instant, slot: &Slot, links: &mut Links, ours: &mut Vec<Vec<u8>>) {
         let mut busy = Vec::new();
         'frames: for (since, frame) in std::mem::take(&mut self.waiting) {
-            for name in owners(&frame) {
-                if name == Name::Slot(slot.number) || self.claims.contains_key(&name) {
-                    break;
-                }
+            let names = owners(&frame);
+            let is_ours =
+                |name: &Name| *name == Name::Slot(slot.number) || self.claims.contains_key(name);
+            for &name in names.iter().filter(|_| !names.iter().any(is_ours)) {
                 let sent = if busy.contains(&name) {
                     Err(ErrorKind::WouldBlock)
                 } else {
-                    name.send(&frame).map_err(|error| error.kind())
+                    slot.mailbox.send_to(name, &frame).map_err(|error| error.kind())
                 };
                 match sent {
                     Ok(()) => links.counters.forwarded += 1,
                     Err(ErrorKind::ConnectionRefused) => continue,
-                    Err(_) if now - since > GIVE_UP_AFTER => links.counters.dropped_forwarding += 1,
+                    Err(_) if now - since > GIVE_UP_AFTER || self.waiting.len() == MAX_WAITING => {
+                        links.counters.dropped_forwarding += 1
+                    }
                     Err(_) => {
                         busy.extend(Some(name).filter(|name| !busy.contains(name)));
                         self.waiting.push_back((since, frame));
@@ -129,16 +129,13 @@ impl Switchboard {
     fn deliver(&mut self, now: Instant, frame: &[u8], links: &mut Links, device: &mut Device) {
         let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
         let (packet, mut inlet) = (Packet::parse(&datagram), links.inlet(now, device));
-        if !inlet.admits(frame, &datagram) {
-            return;
-        }
-        match packet.as_ref().ok().and_then(message) {
-            Some(message) => self.connections.manager.handle_message(
-                now,
-                (datagram.destination, datagram.source),
-                message,
-            ),
-            None => inlet.deliver(&datagram, packet, true),
+        let (hosts, manager) =
+            ((datagram.destination, datagram.source), &mut self.connections.manager);
+        match (inlet.admits(frame, &datagram), packet.as_ref().ok().and_then(message)) {
+            (true, Some(message)) => manager.handle_message(now, hosts, message),
+            (true, None) => inlet.deliver(&datagram, packet, true),
+            (false, Some(message)) => manager.refuse(hosts, &message, Reason::NO_LISTENER),
+            (false, None) => {}
         }
     }
 }
@@ -163,7 +160,7 @@ fn owners(frame: &[u8]) -> ArrayVec<Name, 2> {
             ..
         }) => {
             let (space, server) = (addresses.space, addresses.server);
-            [Name::port(space, server), Name::Port(space, None, server.port())].into()
+            [server, name::wildcard_like(server)].map(|address| Name::Port(space, address)).into()
         }
         Some(message) => [Name::Slot(Id(message.to).slot())].into_iter().collect(),
         None => [Name::Slot(packet.header.bth.dest_qp.slot())].into_iter().collect(),

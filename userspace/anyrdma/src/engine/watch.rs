@@ -17,7 +17,7 @@ use rustix::time::{
 };
 
 /// The longest that the engine stays undriven after a caller's last poll.
-const GRACE: Duration = Duration::from_millis(1);
+pub(super) const GRACE: Duration = Duration::from_millis(1);
 /// A link or the alarm.
 const ANY: Token = Token(0);
 /// Something that only the background thread does, and so cannot wait for callers to stop.

@@ -9,7 +9,7 @@ use anyrdma_protocol::wire::ip::Datagram;
 use anyrdma_protocol::wire::roce::{self, Packet};
 use anyrdma_protocol::wire::{Chunks, Malformed};
 
-use super::LinkCounters;
+use super::{LinkCounters, MAX_FRAME};
 use crate::capture::Capture;
 use crate::memory::HostMemory;
 
@@ -60,7 +60,7 @@ impl Inlet<'_> {
         if is_intact
             && packet.is_ok_and(|packet| packet.header.bth.dest_qp.slot() != self.intake.slot)
         {
-            if self.intake.strays.len() < MAX_STRAYS {
+            if self.intake.strays.len() < MAX_STRAYS && frame.len() <= MAX_FRAME {
                 self.intake.strays.push_back(frame.to_vec());
             } else {
                 self.counters.dropped_forwarding += 1;

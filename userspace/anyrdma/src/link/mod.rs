@@ -13,6 +13,7 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
+use anyrdma_protocol::wire::roce::Mtu;
 
 use crate::capture::Capture;
 
@@ -20,10 +21,14 @@ pub(crate) use choice::open_xdp;
 pub(crate) use inlet::{Inlet, Intake};
 pub(crate) use set::Links;
 pub use set::Route;
+pub(crate) use xdp::Seat;
 pub use xdp::XdpMode;
 
 /// The most buffers that a link takes from one queue at a time.
 pub(crate) const RECEIVE_BATCH: usize = 64;
+
+/// No RoCE packet makes a longer frame.
+pub(crate) const MAX_FRAME: usize = Envelope::MAX_LEN + (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize;
 
 pub(crate) trait Link: Send {
     fn kind(&self) -> LinkKind;

@@ -13,8 +13,13 @@ use anyrdma_protocol::memory::Fault;
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 
-/// What each signal did before. Entries are never freed, since a handler may be reading one.
-static DISPLACED: [AtomicPtr<libc::sigaction>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; 2];
+/// What a signal did before we took it, and before that. None is freed, as a handler may be reading.
+struct Displaced {
+    action: libc::sigaction,
+    earlier: *const Displaced,
+}
+
+static DISPLACED: [AtomicPtr<Displaced>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; 2];
 
 /// Comes back in rax and rdx.
 #[repr(C)]
@@ -112,7 +117,9 @@ pub(crate) fn catch_faults() {
             let mut current: libc::sigaction = mem::zeroed();
             libc::sigaction(signal, ptr::null(), &mut current);
             if current.sa_sigaction != on_fault as *const () as usize {
-                displaced.store(Box::into_raw(Box::new(current)), Ordering::Release);
+                let entry =
+                    Displaced { action: current, earlier: displaced.load(Ordering::Acquire) };
+                displaced.store(Box::into_raw(Box::new(entry)), Ordering::Release);
                 current.sa_sigaction = on_fault as *const () as usize;
                 current.sa_flags = current.sa_flags & (libc::SA_NODEFER | libc::SA_RESTART)
                     | libc::SA_SIGINFO
@@ -144,23 +151,28 @@ unsafe extern "C-unwind" fn on_fault(
 
 unsafe fn pass_on(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
-    // SAFETY: the entry was stored before the handler was installed. A handler that takes one
-    // argument does not mind two more.
+    // SAFETY: entries stay for good. A handler that takes one argument does not mind two more.
     unsafe {
-        let displaced = &*DISPLACED[usize::from(signal == libc::SIGBUS)].load(Ordering::Acquire);
-        // A handler that once displaced ours passes faults back, and would do so for ever. The
-        // mark is in the signal's own context, so it goes however that handler leaves.
-        let mark = &mut (*context.cast::<libc::ucontext_t>()).uc_link;
-        let has_come_back = mem::replace(mark, ptr::dangling_mut()) == ptr::dangling_mut();
-        let is_handler = ![libc::SIG_DFL, libc::SIG_IGN].contains(&displaced.sa_sigaction);
-        if !is_handler || has_come_back || displaced.sa_flags & libc::SA_RESETHAND != 0 {
+        // A handler that once displaced ours passes faults back, meaning the one before. So the
+        // last one tried is noted in the signal's own context, where the kernel leaves a null.
+        let tried = &mut (*context.cast::<libc::ucontext_t>()).uc_link;
+        let first = DISPLACED[usize::from(signal == libc::SIGBUS)].load(Ordering::Acquire);
+        let next =
+            tried.cast::<Displaced>().as_ref().map_or(first.cast_const(), |tried| tried.earlier);
+        *tried = next.cast_mut().cast();
+        let action = next.as_ref().map(|next| &next.action);
+        let action =
+            action.filter(|action| ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction));
+        if action.is_none_or(|action| action.sa_flags & libc::SA_RESETHAND != 0) {
             libc::signal(signal, libc::SIG_DFL);
         }
-        if is_handler && !has_come_back {
-            mem::transmute::<usize, Handler>(displaced.sa_sigaction)(signal, info, context);
-        } else if (*info).si_code <= 0 {
+        match action {
+            Some(action) => {
+                mem::transmute::<usize, Handler>(action.sa_sigaction)(signal, info, context)
+            }
             // A real fault happens again on return, but a signal that was sent does not.
-            libc::raise(signal);
+            None if (*info).si_code <= 0 => _ = libc::raise(signal),
+            None => {}
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Connection management, step by step. See [`anyrdma_protocol::roce::cm`] for the steps.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce;
@@ -9,7 +9,7 @@ use anyrdma_protocol::roce::cm::{Addresses, Id, Manager, Offer, Path, PortSpace,
 
 use super::random;
 use crate::api::Handle;
-use crate::share::name::{Mailbox, Name};
+use crate::share::name::{Mailbox, Name, wildcard_like};
 use crate::{Endpoint, Error, Result};
 
 pub use crate::engine::Sink;
@@ -20,6 +20,8 @@ pub struct Port {
     handle: Handle,
     space: PortSpace,
     address: SocketAddr,
+    /// What it has claimed: `::` may stand for `0.0.0.0` too.
+    names: Vec<Name>,
 }
 
 /// Keeps requests coming. Dropping it refuses those that have not been adopted.
@@ -38,24 +40,37 @@ pub fn any_port() -> Result<u16> {
 
 impl Port {
     /// The address is a wildcard, loopback, or one of the interface's. Port 0 asks for a free one.
-    pub fn claim(endpoint: &Endpoint, space: PortSpace, address: SocketAddr) -> Result<Self> {
+    /// Unless `is_ipv6_only`, `::` covers IPv4 too.
+    pub fn claim(
+        endpoint: &Endpoint,
+        space: PortSpace,
+        address: SocketAddr,
+        is_ipv6_only: bool,
+    ) -> Result<Self> {
         let (handle, ip) = (endpoint.0.clone(), address.ip().to_canonical());
         if !(ip.is_unspecified() || ip.is_loopback()) {
             handle.interface.check_has(ip)?;
         }
+        let also =
+            (ip == Ipv6Addr::UNSPECIFIED && !is_ipv6_only).then_some(Ipv4Addr::UNSPECIFIED.into());
         for _ in 0..if address.port() == 0 { 64 } else { 1 } {
-            let address =
-                SocketAddr::new(ip, if address.port() == 0 { any_port()? } else { address.port() });
-            let others = handle.interface.addresses.clone();
-            let claimed = handle.at_home(move || claim(space, address, others));
+            let port = if address.port() == 0 { any_port()? } else { address.port() };
+            let (address, known) = (SocketAddr::new(ip, port), handle.interface.addresses.clone());
+            let claimed = handle.at_home(move || {
+                let all = [ip]
+                    .into_iter()
+                    .chain(also)
+                    .map(|ip| claim(space, SocketAddr::new(ip, port), &known));
+                all.collect::<io::Result<Option<Vec<_>>>>()
+            });
             let claimed = claimed.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()));
-            if let Some(mailbox) = claimed.map_err(Error::system(format!("claim {address}")))? {
+            if let Some(claims) = claimed.map_err(Error::system(format!("claim {address}")))? {
+                let names = claims.iter().map(|claim| claim.0).collect();
                 handle.with(|engine| {
-                    engine.watch_claim(&mailbox)?;
-                    engine
-                        .manage(|board, _| board.claims.insert(Name::port(space, address), mailbox))
+                    claims.iter().try_for_each(|claim| engine.watch_claim(&claim.1))?;
+                    engine.manage(|board, _| board.claims.extend(claims))
                 })?;
-                return Ok(Self { handle, space, address });
+                return Ok(Self { handle, space, address, names });
             }
         }
         Err(Error::AddressInUse(address))
@@ -73,25 +88,25 @@ impl Port {
     }
 }
 
-/// A wildcard excludes each of `addresses` and loopback, and each of those a wildcard.
+/// A wildcard excludes loopback and the `known` addresses of its IP version, and each of those it.
 fn claim(
     space: PortSpace,
     address: SocketAddr,
-    mut addresses: Vec<IpAddr>,
-) -> io::Result<Option<Mailbox>> {
-    let mailbox = Name::port(space, address).claim()?;
-    addresses.extend([IpAddr::from([127, 0, 0, 1]), std::net::Ipv6Addr::LOCALHOST.into()]);
-    let rivals = if address.ip().is_unspecified() {
-        addresses.into_iter().map(Some).collect()
-    } else {
-        vec![None]
-    };
-    for rival in rivals {
-        if Name::Port(space, rival, address.port()).is_claimed()? {
+    known: &[IpAddr],
+) -> io::Result<Option<(Name, Mailbox)>> {
+    let (name, wildcard) = (Name::Port(space, address), wildcard_like(address));
+    let mailbox = name.claim()?;
+    let specific =
+        known.iter().copied().chain([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+    let specific = specific
+        .map(|ip| SocketAddr::new(ip, address.port()))
+        .filter(|&other| wildcard_like(other) == wildcard);
+    for rival in if address == wildcard { specific.collect() } else { vec![wildcard] } {
+        if Name::Port(space, rival).is_claimed()? {
             return Ok(None);
         }
     }
-    Ok(mailbox)
+    Ok(mailbox.map(|mailbox| (name, mailbox)))
 }
 
 fn open(
@@ -165,8 +180,11 @@ impl Connection {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        let name = Name::port(self.space, self.address);
-        self.handle.release(|engine| drop(engine.manage(|board, _| board.claims.remove(&name))));
+        self.handle.release(|engine| {
+            drop(
+                engine.manage(|board, _| board.claims.retain(|name, _| !self.names.contains(name))),
+            )
+        });
     }
 }
 

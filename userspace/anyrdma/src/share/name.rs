@@ -14,7 +14,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::fork::Private;
+use crate::fork::{self, Private};
 
 /// Something that only one process may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,8 +24,8 @@ pub(crate) enum Name {
     Joining,
     /// The AF_XDP queues of the interface with this index.
     Queues(u32),
-    /// A port of connection management. Both wildcard addresses are `None`.
-    Port(PortSpace, Option<IpAddr>, u16),
+    /// A port of connection management. Each wildcard stands for its own IP version only.
+    Port(PortSpace, SocketAddr),
 }
 
 /// What came in one datagram, besides its bytes.
@@ -42,17 +42,12 @@ pub(crate) struct Letter {
 pub(crate) struct Mailbox(Private);
 
 impl Name {
-    pub(crate) fn port(space: PortSpace, address: SocketAddr) -> Self {
-        Self::Port(space, Some(address.ip()).filter(|ip| !ip.is_unspecified()), address.port())
-    }
-
     pub(crate) fn address(self) -> io::Result<SocketAddrUnix> {
         let text = match self {
             Self::Slot(slot) => format!("slot/{slot}"),
             Self::Joining => "joining".to_owned(),
             Self::Queues(interface) => format!("queues/{interface}"),
-            Self::Port(PortSpace(space), None, port) => format!("port/{space:x}/{port}"),
-            Self::Port(PortSpace(space), Some(ip), port) => format!("port/{space:x}/{port}/{ip}"),
+            Self::Port(PortSpace(space), address) => format!("port/{space:x}/{address}"),
         };
         Ok(SocketAddrUnix::new_abstract_name(format!("anyrdma/{text}").as_bytes())?)
     }
@@ -69,12 +64,6 @@ impl Name {
     pub(crate) fn is_claimed(self) -> io::Result<bool> {
         Ok(net::connect(Mailbox::unnamed()?, &self.address()?).is_ok())
     }
-
-    /// Fails with `ConnectionRefused` if nobody has the name, and `WouldBlock` if its owner is behind.
-    pub(crate) fn send(self, bytes: &[u8]) -> io::Result<()> {
-        // Unread letters count against their sender, so one stopped process would block a lasting socket.
-        send(Mailbox::unnamed()?, Some(&self.address()?.into()), bytes, &[])
-    }
 }
 
 impl Mailbox {
@@ -85,6 +74,22 @@ impl Mailbox {
             Private::new(|| net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None))?;
         net::sockopt::set_socket_passcred(&socket, true)?;
         Ok(Self(socket))
+    }
+
+    /// Fails with `ConnectionRefused` if nobody has the name, and `WouldBlock` if its owner is behind.
+    pub(crate) fn send_to(&self, name: Name, bytes: &[u8]) -> io::Result<()> {
+        self.send(Some(&name.address()?.into()), bytes, &[])
+    }
+
+    /// Unread letters count against their sender, so one stopped process could block this socket.
+    /// It is used only when no descriptor is left for a new one.
+    pub(crate) fn send(
+        &self,
+        to: Option<&SocketAddrAny>,
+        bytes: &[u8],
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        send(Self::unnamed().as_ref().unwrap_or(self), to, bytes, descriptors)
     }
 
     pub(crate) fn descriptor(&self) -> RawFd {
@@ -102,6 +107,12 @@ impl Letter {
     pub(crate) fn is_from_our_user(&self) -> bool {
         self.user == Some(rustix::process::getuid().as_raw())
     }
+}
+
+/// The same port on every address of the same IP version.
+pub(crate) fn wildcard_like(address: SocketAddr) -> SocketAddr {
+    let any = if address.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0_u8; 16]) };
+    SocketAddr::new(any, address.port())
 }
 
 /// Sends up to two descriptors along.
@@ -129,6 +140,7 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8], flags: RecvFlags) -> 
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2), ScmCredentials(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let mut no_forks = fork::hold_off();
     let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
     let mut letter =
         Letter { len: message.bytes, user: None, sender: message.address, descriptors: Vec::new() };
@@ -136,7 +148,7 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8], flags: RecvFlags) -> 
         match part {
             RecvAncillaryMessage::ScmCredentials(sender) => letter.user = Some(sender.uid.as_raw()),
             RecvAncillaryMessage::ScmRights(all) => {
-                letter.descriptors.extend(all.map(Private::adopt))
+                letter.descriptors.extend(all.map(|one| no_forks.adopt(one)))
             }
             _ => {}
         }

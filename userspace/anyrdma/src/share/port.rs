@@ -16,7 +16,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use super::Slot;
 use super::name::{self, Letter, Mailbox, Name};
-use crate::fork::Private;
+use crate::fork::{self, Private};
 use crate::link::udp::{Socket, set_option};
 use crate::{Error, Result};
 
@@ -102,9 +102,10 @@ impl Port {
 
     fn found() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let mut no_forks = fork::hold_off();
         let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         net::sockopt::set_socket_send_buffer_size(&ends.0, 1 << 20)?;
-        Ok(Self { vault: <[_; 2]>::from(ends).map(Private::adopt) })
+        Ok(Self { vault: <[_; 2]>::from(ends).map(|end| no_forks.adopt(end)) })
     }
 
     /// Adds the sockets that the group lacks up to `slot`, and returns the common one and that.
@@ -131,12 +132,11 @@ impl Port {
     }
 
     /// Answers a newcomer's request. Another user learns only who we are.
-    pub(crate) fn offer(&self, request: &Letter) {
+    pub(crate) fn offer(&self, mailbox: &Mailbox, request: &Letter) {
         let vault = self.vault.each_ref().map(AsFd::as_fd);
         let share = if request.is_from_our_user() { &vault[..] } else { &[] };
         // If this fails, the newcomer asks again.
-        let _ = Mailbox::unnamed()
-            .and_then(|from| name::send(from, request.sender.as_ref(), &[0], share));
+        let _ = mailbox.send(request.sender.as_ref(), &[0], share);
     }
 }
 

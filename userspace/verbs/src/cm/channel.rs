@@ -224,7 +224,9 @@ pub(super) unsafe fn call_and_wait(
 ) -> c_int {
     let started = guard(name, || {
         let id = unsafe { Id::from_c(c) }?;
-        let waits = body(id)? && id.state().is_synchronous;
+        // Once the body has run, its event may lead another thread to destroy the identifier.
+        let is_synchronous = id.state().is_synchronous;
+        let waits = body(id)? && is_synchronous;
         if waits {
             id.release_event();
         }

@@ -8,7 +8,7 @@ use anyrdma::{Cause, Error, Psn, Qpn, Reason, limits};
 use anyrdma_protocol::roce::cm::{Event, Offer, Path, PrivateData, Request};
 
 use super::channel::{Delivered, call_and_wait};
-use super::terms::{ACK_TIMEOUT, Terms, matching};
+use super::terms::{ACK_TIMEOUT, Terms, matching, retries};
 use super::{Id, State, nic, rdma_destroy_id};
 use crate::abi::*;
 use crate::address::vector;
@@ -16,7 +16,7 @@ use crate::call::{Failure, Result, array, at_most, invalid, sign};
 use crate::log;
 use crate::qp::service_of;
 
-const READY: [u32; 2] = [IBV_QPS_RTR, IBV_QPS_RTS];
+const READY: [u32; 3] = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
 
 impl State {
     fn connection(&self) -> Result<&Connection> {
@@ -69,7 +69,7 @@ impl Id {
             mtu: nic.description.interface.mtu,
             traffic_class: state.traffic_class,
             ack_timeout: state.ack_timeout.unwrap_or(ACK_TIMEOUT),
-            retries: chosen.map_or(7, |chosen| chosen.retry_count.min(7)),
+            retries: retries(chosen.map_or(0, |chosen| chosen.retry_count)),
         });
         let most =
             Offer { responder_resources: u8::MAX, initiator_depth: u8::MAX, ..Offer::default() };
@@ -100,15 +100,23 @@ impl Id {
         ours.initiator_depth =
             ours.initiator_depth.min(terms.theirs.unwrap_or_default().responder_resources);
         state.terms = Some(Terms { ours, ..terms });
-        if terms.path.is_some() {
-            self.advance(&state, &READY)?;
+        if terms.path.is_none() {
+            return Ok(state.connection()?.accept(ours, data)?);
         }
-        Ok(state.connection()?.accept(ours, data)?)
+        let accepted = self
+            .advance(&state, &READY)
+            .and_then(|()| Ok(state.connection()?.accept(ours, data)?));
+        state.is_undecided &= accepted.is_err();
+        accepted.inspect_err(|_| drop(self.advance(&state, &[IBV_QPS_ERR])))
     }
 
     /// Does what an event of the engine calls for, and returns what to tell the program.
     pub(super) fn translate(&self, event: Event) -> Option<Box<Delivered>> {
         let plain = |event, status| Some(Delivered::new(self, event, status));
+        // Its context is still the listener's, which the program's handlers would misread.
+        if self.state().is_undecided {
+            return None;
+        }
         let translated = match event {
             Event::Request(request) => return self.admit(*request).map_err(report).ok().flatten(),
             Event::Reply(offer, data) => self.take_reply(offer, data),
@@ -206,6 +214,7 @@ impl Id {
         request.path.iter().for_each(|path| self.set_path(path.mtu, path.traffic_class));
         let ours = matching(&request.offer, Psn::new(random::<1>()?[0]));
         state.terms = Some(Terms { path: request.path, ours, theirs: Some(request.offer) });
+        state.is_undecided = true;
         state.connection = Some(Connection::adopt(nic.raw()?.endpoint(), request, self.sink())?);
         Ok(())
     }
@@ -214,12 +223,20 @@ impl Id {
     fn take_reply(&self, theirs: Offer, data: PrivateData) -> Result<Box<Delivered>> {
         let mut state = self.state();
         if let Some(terms) = &mut state.terms {
-            (terms.ours, terms.theirs) =
-                (Offer { qpn: terms.ours.qpn, ..matching(&theirs, terms.ours.psn) }, Some(theirs));
+            (terms.ours, terms.theirs) = (
+                Offer {
+                    qpn: terms.ours.qpn,
+                    rnr_retries: terms.ours.rnr_retries,
+                    ..matching(&theirs, terms.ours.psn)
+                },
+                Some(theirs),
+            );
         }
         let (connection, has_qp) = (state.connection()?, !unsafe { (*self.c()).qp }.is_null());
         if has_qp {
-            self.advance(&state, &READY).inspect_err(|_| drop(connection.reject(&[])))?;
+            self.advance(&state, &READY).inspect_err(|_| {
+                drop((connection.reject(&[]), self.advance(&state, &[IBV_QPS_ERR])))
+            })?;
             // The server may have disconnected already, which the next event will say.
             let _ = connection.establish();
         }

@@ -81,6 +81,8 @@ struct State {
     terms: Option<Terms>,
     /// It is connected as far as the program knows, so a disconnection will be an event.
     awaits_end: bool,
+    /// It stands for a request that has not been accepted.
+    is_undecided: bool,
     // In the order in which they must go.
     connection: Option<Connection>,
     listening: Option<Listening>,

@@ -29,16 +29,6 @@ impl Owned<'_> {
             }
         }
     }
-
-    unsafe fn destroy(self) {
-        let (cq, channel) = (mem::take(self.0), mem::take(self.1));
-        if !cq.is_null() {
-            unsafe { ibv_destroy_cq(cq) };
-        }
-        if !channel.is_null() {
-            unsafe { ibv_destroy_comp_channel(channel) };
-        }
-    }
 }
 
 unsafe fn owned<'a>(id: *mut rdma_cm_id) -> [Owned<'a>; 2] {
@@ -48,6 +38,13 @@ unsafe fn owned<'a>(id: *mut rdma_cm_id) -> [Owned<'a>; 2] {
             Owned(&mut (*id).recv_cq, &mut (*id).recv_cq_channel),
         ]
     }
+}
+
+fn distinct<T>(first: *mut T, second: *mut T) -> impl Iterator<Item = *mut T> {
+    [Some(first), (second != first).then_some(second)]
+        .into_iter()
+        .flatten()
+        .filter(|it| !it.is_null())
 }
 
 /// `pd`, or else the identifier's own.
@@ -135,7 +132,11 @@ pub(crate) unsafe extern "C" fn rdma_destroy_qp(c: *mut rdma_cm_id) {
         if !qp.is_null() {
             ibv_destroy_qp(qp);
         }
-        owned(c).into_iter().for_each(|queue| queue.destroy());
+        // A program may have put one queue in both places.
+        let [sends, receives] =
+            owned(c).map(|Owned(cq, channel)| (mem::take(cq), mem::take(channel)));
+        distinct(sends.0, receives.0).for_each(|cq| _ = ibv_destroy_cq(cq));
+        distinct(sends.1, receives.1).for_each(|channel| _ = ibv_destroy_comp_channel(channel));
         Ok(())
     });
 }

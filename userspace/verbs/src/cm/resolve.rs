@@ -17,7 +17,7 @@ use crate::query::DEFAULT_P_KEY;
 
 impl Id {
     fn claim(&self, state: &mut State, address: SocketAddr) -> Result {
-        let port = Port::claim(nic()?.raw()?.endpoint(), self.space(), address);
+        let port = Port::claim(nic()?.raw()?.endpoint(), self.space(), address, state.is_ipv6_only);
         state.bound = Some(state.port.insert(port.map_err(not_available)?).address());
         Ok(())
     }

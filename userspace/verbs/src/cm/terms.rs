@@ -13,8 +13,16 @@ use crate::qp::modify;
 
 /// 134 ms, which gives a peer up after 3.6 s. Linux waits four to eight times as long.
 pub(super) const ACK_TIMEOUT: u8 = 15;
-/// 0.64 ms, where Linux has 655 ms.
-const RNR_DELAY: u8 = 12;
+
+/// Programs leave the count at 0 for a lossless fabric, which ours is not.
+pub(super) fn retries(asked: u8) -> u8 {
+    if (1..7).contains(&asked) { asked } else { 7 }
+}
+
+/// Linux has 655 ms, on which a peer with a few retries relies. Others get 0.64 ms.
+fn rnr_delay(peer_retries: u8) -> u8 {
+    if (1..7).contains(&peer_retries) { 0 } else { 12 }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
@@ -66,8 +74,8 @@ impl Id {
                 attr.max_dest_rd_atomic = ours.responder_resources;
                 attr.max_rd_atomic = ours.initiator_depth.min(theirs.responder_resources);
                 (attr.timeout, attr.min_rnr_timer) =
-                    (state.ack_timeout.unwrap_or(path.ack_timeout), RNR_DELAY);
-                (attr.retry_cnt, attr.rnr_retry) = (path.retries, theirs.rnr_retries);
+                    (state.ack_timeout.unwrap_or(path.ack_timeout), rnr_delay(ours.rnr_retries));
+                (attr.retry_cnt, attr.rnr_retry) = (retries(path.retries), theirs.rnr_retries);
                 let (all, reliable) = match target {
                     IBV_QPS_RTR => (
                         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,

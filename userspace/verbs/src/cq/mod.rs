@@ -23,7 +23,6 @@ pub(crate) const MAX_ENTRIES: u32 = limits::COMPLETIONS - 1;
 /// They are all the same. Programs that want one per thread take the number modulo this.
 pub(crate) const VECTORS: c_int = 64;
 
-
 #[repr(C)]
 struct Channel {
     c: UnsafeCell<ibv_comp_channel>,
@@ -156,13 +155,27 @@ pub(crate) unsafe extern "C" fn ibv_destroy_cq(c: *mut ibv_cq) -> c_int {
     })
 }
 
-pub(crate) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, wanted: c_int, out: *mut ibv_wc) -> c_int {
+pub(crate) unsafe extern "C-unwind" fn poll_cq(
+    cq: *mut ibv_cq,
+    wanted: c_int,
+    out: *mut ibv_wc,
+) -> c_int {
     // Programs that spin ask for few, and clearing a large batch would slow their loop.
-    unsafe { if wanted <= 2 { poll_in_batches::<2>(cq, wanted, out) } else { poll_in_batches::<16>(cq, wanted, out) } }
+    unsafe {
+        if wanted <= 2 {
+            poll_in_batches::<2>(cq, wanted, out)
+        } else {
+            poll_in_batches::<16>(cq, wanted, out)
+        }
+    }
 }
 
 /// Each batch takes the engine's lock once.
-unsafe fn poll_in_batches<const BATCH: usize>(cq: *mut ibv_cq, wanted: c_int, out: *mut ibv_wc) -> c_int {
+unsafe fn poll_in_batches<const BATCH: usize>(
+    cq: *mut ibv_cq,
+    wanted: c_int,
+    out: *mut ibv_wc,
+) -> c_int {
     let poll = || {
         let (cq, wanted) = (unsafe { Cq::from_c(cq) }?, usize::try_from(wanted).unwrap_or(0));
         let (raw, mut batch, mut count) =

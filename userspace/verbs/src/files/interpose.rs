@@ -27,6 +27,15 @@ macro_rules! interpose {
         #[inline(never)]
         unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $output {
             static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+            // Looking it up later would clear `dlerror`, and take the loader's lock at any moment.
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static ON_LOAD: extern "C" fn() = {
+                extern "C" fn look_up() {
+                    unsafe { (displaced(&NEXT, concat!(stringify!($name), "\0")), libc::dlerror()) };
+                }
+                look_up
+            };
             type Function = unsafe extern "C-unwind" fn($($type),*) -> $output;
             #[allow(unused_variables)]
             let $next = |$($parameter: $type),*| unsafe {

@@ -142,7 +142,7 @@ unsafe fn along<T>(
     walk(&mut cursor).inspect_err(|_| unsafe { bad.as_mut() }.map_or((), |bad| *bad = cursor))
 }
 
-pub(crate) unsafe extern "C" fn post_send(
+pub(crate) unsafe extern "C-unwind" fn post_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -182,7 +182,7 @@ pub(crate) unsafe fn for_each_receive(
     }
 }
 
-pub(crate) unsafe extern "C" fn post_recv(
+pub(crate) unsafe extern "C-unwind" fn post_recv(
     qp: *mut ibv_qp,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,

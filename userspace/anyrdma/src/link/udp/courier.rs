@@ -5,6 +5,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::roce::cm::{Cause, Datagram, Id, Message};
@@ -52,7 +53,8 @@ impl Courier {
             Ok::<_, Infallible>(())
         });
         capture.record((&*frame).into());
-        let headers = Headers { source, destination, traffic_class: 0, segment: PACKET_LEN };
+        let headers =
+            Headers { source, destination, traffic_class: 0, hop_limit: 0, segment: PACKET_LEN };
         let send = || self.socket.send(&frame[envelope.header_len()..], &headers, self.scope);
         // The first failure may be the report of an earlier message's.
         match send().or_else(|_| send()).map_err(|error| Errno::from_io_error(&error)) {
@@ -62,12 +64,13 @@ impl Courier {
         }
     }
 
-    /// A connection whose message has been refused. Only a refusal that quotes its ID counts,
+    /// A connection whose message has been refused, and its peer. Only a refusal that quotes its ID counts,
     /// which a stranger cannot guess.
-    pub(crate) fn poll_refusal(&self) -> Option<(Id, Cause)> {
+    pub(crate) fn poll_refusal(&self) -> Option<(Id, IpAddr, Cause)> {
         loop {
             let mut quote = [0; PACKET_LEN];
-            let cause = match self.socket.take_error(&mut quote)? {
+            let (peer, errno, code) = self.socket.take_error(&mut quote)?;
+            let cause = match (errno, code) {
                 (Errno::CONNREFUSED, _) => Cause::PortClosed,
                 // These ICMP codes say "administratively prohibited".
                 (Errno::ACCESS, _) | (_, 9 | 10 | 13) => Cause::Prohibited,
@@ -75,7 +78,7 @@ impl Courier {
                 _ => continue,
             };
             if let Ok(message) = Message::parse(&quote[HEADERS_LEN..]) {
-                return Some((Id(message.from), cause));
+                return Some((Id(message.from), peer, cause));
             }
         }
     }

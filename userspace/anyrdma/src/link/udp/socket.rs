@@ -30,6 +30,8 @@ pub(super) struct Headers {
     pub(super) source: IpAddr,
     pub(super) destination: IpAddr,
     pub(super) traffic_class: u8,
+    /// Zero for the host's default. It is not read from what comes.
+    pub(super) hop_limit: u8,
     /// The length of each segment but the last, which may be shorter.
     pub(super) segment: usize,
 }
@@ -145,13 +147,13 @@ impl Socket {
             ip => SocketAddr::new(ip, PORT),
         });
         let (mut control, mut used) = (Control([0; _]), 0);
-        let class = match headers.source {
+        let (level, class, hops) = match headers.source {
             IpAddr::V4(source) => {
                 let source = libc::in_addr { s_addr: source.to_bits().to_be() };
                 let info =
                     libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: source };
                 control.put(&mut used, (IPPROTO_IP, libc::IP_PKTINFO), info);
-                (IPPROTO_IP, libc::IP_TOS)
+                (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
             }
             IpAddr::V6(source) => {
                 let ipi6_ifindex = if source.is_unicast_link_local() { scope } else { 0 };
@@ -160,11 +162,13 @@ impl Socket {
                     ipi6_ifindex,
                 };
                 control.put(&mut used, (IPPROTO_IPV6, libc::IPV6_PKTINFO), info);
-                (IPPROTO_IPV6, libc::IPV6_TCLASS)
+                (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
             }
         };
-        if headers.traffic_class != 0 {
-            control.put(&mut used, class, c_int::from(headers.traffic_class));
+        for (name, value) in [(class, headers.traffic_class), (hops, headers.hop_limit)] {
+            if value != 0 {
+                control.put(&mut used, (level, name), c_int::from(value));
+            }
         }
         if headers.segment < bytes.len() {
             control.put(&mut used, (SOL_UDP, libc::UDP_SEGMENT), headers.segment as u16);
@@ -199,12 +203,18 @@ impl Socket {
         Ok((
             len,
             source.port(),
-            Headers { source: source.ip().to_canonical(), destination, traffic_class, segment },
+            Headers {
+                source: source.ip().to_canonical(),
+                destination,
+                traffic_class,
+                hop_limit: 0,
+                segment,
+            },
         ))
     }
 
-    /// Takes one refusal: its errno and its ICMP code. `quote` gets the start of the datagram.
-    pub(super) fn take_error(&self, quote: &mut [u8]) -> Option<(Errno, u8)> {
+    /// Takes one refusal: the datagram's destination, an errno and an ICMP code. `quote` gets its start.
+    pub(super) fn take_error(&self, quote: &mut [u8]) -> Option<(IpAddr, Errno, u8)> {
         let mut error = (Errno::IO, 0);
         let taken = self.receive_with(quote, libc::MSG_ERRQUEUE, |kind, data| {
             if let (IPPROTO_IP, libc::IP_RECVERR) | (IPPROTO_IPV6, libc::IPV6_RECVERR) = kind {
@@ -212,7 +222,7 @@ impl Socket {
                 error = (Errno::from_raw_os_error(errno), field::<1>(data, 6)[0]);
             }
         });
-        taken.ok().map(|_| error)
+        taken.ok().map(|(_, peer)| (peer.ip().to_canonical(), error.0, error.1))
     }
 
     #[inline]

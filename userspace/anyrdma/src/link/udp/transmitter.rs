@@ -48,7 +48,7 @@ pub(super) struct Transmitter {
     buffer: Box<[u8]>,
     used: usize,
     bursts: VecDeque<Burst>,
-    stuck_since: Option<Instant>,
+    stuck_since: [Option<Instant>; SOURCE_PORTS],
     pub(super) refused: u64,
     pub(super) stalled: u64,
     last_error: Option<Errno>,
@@ -70,7 +70,7 @@ impl Transmitter {
             buffer: vec![0; BUFFER].into(),
             used: HEADROOM,
             bursts: VecDeque::with_capacity(MAX_BURSTS),
-            stuck_since: None,
+            stuck_since: [None; _],
             refused: 0,
             stalled: 0,
             last_error: None,
@@ -97,10 +97,13 @@ impl Transmitter {
         let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
         let (start, len) = (self.used, outgoing.frame_len() - envelope.header_len());
         let ((source, destination), traffic_class) = (envelope.addresses(), packet.traffic_class);
+        // GRO would join packets for two processes again, unless some header field tells them apart.
+        let slot = packet.header.bth.dest_qp.slot();
+        let hop_limit = slot.saturating_add(64);
         let alone = Burst {
             socket: usize::from(packet.path.0) % SOURCE_PORTS,
-            slot: packet.header.bth.dest_qp.slot(),
-            headers: Headers { source, destination, traffic_class, segment: len },
+            slot,
+            headers: Headers { source, destination, traffic_class, hop_limit, segment: len },
             start,
             len,
             segments: 1,
@@ -137,9 +140,9 @@ impl Transmitter {
         while let Some(&burst) = self.bursts.front() {
             let bytes = &self.buffer[burst.start..][..burst.len];
             match self.sockets[burst.socket].0.send(bytes, &burst.headers, self.scope) {
-                Ok(()) => self.stuck_since = None,
+                Ok(()) => self.stuck_since[burst.socket] = None,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    if now - *self.stuck_since.get_or_insert(now) < STALL_TIMEOUT {
+                    if now - *self.stuck_since[burst.socket].get_or_insert(now) < STALL_TIMEOUT {
                         return;
                     }
                     self.stalled += u64::from(burst.segments);

@@ -47,6 +47,14 @@ impl XdpMode {
     }
 }
 
+/// An endpoint's place among those of its host.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub(crate) slot: u8,
+    /// Whether it has a share in the UDP port.
+    pub(crate) has_socket: bool,
+}
+
 pub(crate) struct XdpLink {
     mode: XdpMode,
     program: Program,

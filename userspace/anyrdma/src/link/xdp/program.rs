@@ -14,7 +14,7 @@ use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 
-use super::XdpMode;
+use super::{Seat, XdpMode};
 use crate::error::os_error;
 use crate::fork::Private;
 use crate::host::Interface;
@@ -32,13 +32,15 @@ enum Hook {
 
 pub(super) struct Program {
     ebpf: Ebpf,
+    /// Whether a UDP socket takes what is passed to the kernel.
+    has_socket: bool,
     /// The kernel detaches the program when this closes, however the process ends.
     attachment: Option<(Private, Hook)>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Program {
-    pub(super) fn load(interface: &Interface, slot: u8) -> io::Result<Self> {
+    pub(super) fn load(interface: &Interface, Seat { slot, has_socket }: Seat) -> io::Result<Self> {
         // With the level at zero, the verifier removes the logging code.
         let logs = log::log_enabled!(log::Level::Debug);
         let level = if logs { u8::MAX } else { 0 };
@@ -55,7 +57,7 @@ impl Program {
         let mut addresses = HashMap::<_, [u8; 16], u8>::try_from(map).map_err(os_error)?;
         keys.iter().try_for_each(|key| addresses.insert(key, 1, 0)).map_err(os_error)?;
         let log = logs.then(|| EbpfLogger::init(&mut ebpf)).transpose().map_err(os_error)?;
-        Ok(Self { ebpf, attachment: None, log })
+        Ok(Self { ebpf, has_socket, attachment: None, log })
     }
 
     /// Attaches where `mode` needs it. Another's program is never replaced: that gives EBUSY.
@@ -71,9 +73,11 @@ impl Program {
             return Ok(());
         }
         self.attachment = None;
-        let map = self.ebpf.map_mut("IS_GENERIC").ok_or_else(stale_object)?;
-        let mut is_generic = Array::<_, u8>::try_from(map).map_err(os_error)?;
-        is_generic.set(0, u8::from(hook == Hook::Stack), 0).map_err(os_error)?;
+        let map = self.ebpf.map_mut("PASSES_BURSTS").ok_or_else(stale_object)?;
+        let mut passes_bursts = Array::<_, u8>::try_from(map).map_err(os_error)?;
+        passes_bursts
+            .set(0, u8::from(hook == Hook::Stack && self.has_socket), 0)
+            .map_err(os_error)?;
         let link = match self.attach_variant(interface, hook, multi_buffer) {
             // A veth goes by its peer's MTU.
             Err(error) if error.raw_os_error() == Some(libc::ERANGE) => {
@@ -97,7 +101,8 @@ impl Program {
         if let Err(ProgramError::NotLoaded) = program.fd() {
             program.load().map_err(os_error)?;
         }
-        create_link(program.fd().map_err(os_error)?.as_fd(), interface, hook).map(Private::adopt)
+        let program = program.fd().map_err(os_error)?;
+        Private::new(|| create_link(program.as_fd(), interface, hook))
     }
 
     /// Takes one socket per receive queue, in order.

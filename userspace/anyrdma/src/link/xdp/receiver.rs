@@ -64,8 +64,9 @@ impl Receiver {
     pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>)) -> usize {
         // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
         let arrived = unsafe { self.rx.consume(&mut self.batch[self.carried..]) };
-        if arrived > 0 {
-            let filled = self.carried + arrived;
+        // With what was carried over, so that a full batch always counts as one.
+        let filled = if arrived > 0 { self.carried + arrived } else { 0 };
+        if filled > 0 {
             // The kernel limits a frame to 18 buffers, so a full batch always holds an end.
             let whole = self.batch[..filled]
                 .iter()
@@ -95,6 +96,6 @@ impl Receiver {
             // flag stays set and the next call tries again.
             let _ = self.fill.wakeup(self.rx.fd_mut(), 0);
         }
-        arrived
+        filled
     }
 }

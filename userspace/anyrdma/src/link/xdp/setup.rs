@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Shape};
-use super::{Program, Transmitter, XdpLink, XdpMode, transmitter};
+use super::{Program, Seat, Transmitter, XdpLink, XdpMode, transmitter};
 use crate::host::Interface;
 use crate::share::name::Mailbox;
 use crate::{Config, Error, Result};
@@ -27,14 +27,14 @@ impl XdpLink {
         interface: &Interface,
         config: &Config,
         modes: &[XdpMode],
-        (mtu, slot): (Mtu, u8),
+        (mtu, seat): (Mtu, Seat),
         claim: Mailbox,
     ) -> Result<Self> {
         check_capabilities()?;
         let name = &interface.name;
         let share = (FRAME_BUDGET / interface.receive_queues).clamp(64, 1024);
         let ring_frames = config.ring_frames.unwrap_or(1 << share.ilog2());
-        let program = Program::load(interface, slot).map_err(|cause| match Errno::from_io_error(&cause) {
+        let program = Program::load(interface, seat).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::PERM) => Error::interface(
                 name,
                 "cannot get an XDP program, because the kernel forbids bpf() here; leave the user namespace, or let the container make that call",
@@ -53,7 +53,7 @@ impl XdpLink {
                         program: attempt.program,
                         receivers,
                         transmitter,
-                        first_port: 0xC000 | u16::from(slot) << 8,
+                        first_port: 0xC000 | u16::from(seat.slot) << 8,
                         // Half the ring, which leaves room for ACKs and a second busy connection.
                         max_window: ring_frames / frames_per_packet / 2,
                         _claim: claim,

@@ -1,0 +1,2 @@
+// Somebody else's XDP program, which passes everything.
+__attribute__((section("xdp"))) int pass(void) { return 2; }

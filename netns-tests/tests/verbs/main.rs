@@ -1,0 +1,29 @@
+//! Unmodified verbs programs, through `anyrdma run`.
+
+/// Makes a test of `$check` in each setting.
+macro_rules! in_each_setting {
+    ($(#[$attribute:meta])* $check:ident) => {
+        mod $check {
+            use anyrdma_netns_tests::{Launcher, Setting};
+
+            in_each_setting!(@each $(#[$attribute])* $check: on_xdp Xdp);
+            in_each_setting!(@each $(#[$attribute])* $check: on_udp Udp);
+            in_each_setting!(@each $(#[$attribute])* $check: as_a_user User);
+            in_each_setting!(@each $(#[$attribute])* $check: in_a_container Container);
+        }
+    };
+    (@each $(#[$attribute:meta])* $check:ident: $name:ident $setting:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            super::$check(&Launcher::new(Setting::$setting));
+        }
+    };
+}
+
+mod conduct;
+mod launcher;
+mod programs;
+mod rdma_core;
+mod scale;
+mod sharing;
