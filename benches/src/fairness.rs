@@ -4,7 +4,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use anyrdma::{Access, CompletionQueue, Config, Endpoint, QpOptions, QueuePair, Region, Request};
+use anyrdma::{
+    Access, CompletionQueue, Config, Endpoint, LinkChoice, QpOptions, QueuePair, Region, Request,
+};
 use anyrdma_lab::{Host, Pair, Wiring};
 
 use crate::{Target, quantile};
@@ -20,8 +22,9 @@ struct End {
 
 pub(crate) fn run() -> Result<bool> {
     let pair = Pair::new(&Wiring::default())?;
-    let open =
-        |host: &Host| anyhow::Ok(host.namespace.run(|| Endpoint::open(&Config::default()))??);
+    let mut config = Config::default();
+    config.link = LinkChoice::Xdp;
+    let open = |host: &Host| anyhow::Ok(host.namespace.run(|| Endpoint::open(&config))??);
     let endpoints = [open(&pair.a)?, open(&pair.b)?];
     let ([writer, target], [pinger, echo]) =
         (connect(&endpoints, 1 << 30)?, connect(&endpoints, 64)?);

@@ -18,7 +18,7 @@ pub(crate) fn run(args: &Args) -> Result<bool> {
         .b
         .namespace
         .command(&args.anyrdma)
-        .args(["perf", "serve"])
+        .args(["perf", "serve", "--link", "xdp"])
         .stderr(Stdio::piped())
         .spawn()?;
     // Its first line says that the endpoint is open.

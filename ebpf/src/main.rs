@@ -117,7 +117,8 @@ fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Ad
     }
 }
 
-/// Other processes' packets, and those for queue pair 1, reach their UDP sockets.
+/// Other processes' packets, and those for queue pair 1, reach their UDP sockets. One too short to
+/// say whose it is comes to us, to be counted.
 #[inline(always)]
 fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
     Some(match (protocol, load_u16(ctx, udp + 2)?) {
@@ -126,7 +127,7 @@ fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
             // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts
             // come as one datagram that no ring takes, and its other packets must not overtake them.
             let may_be_burst = load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
-            !may_be_burst && load::<u8>(ctx, udp + 8 + 5)? == SLOT.load()
+            !may_be_burst && load::<u8>(ctx, udp + 8 + 5).is_none_or(|slot| slot == SLOT.load())
         }
         _ => false,
     })

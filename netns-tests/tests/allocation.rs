@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyrdma::{Completion, Request};
-use anyrdma_netns_tests::{End, Switch, connect, open, pair};
+use anyrdma::{Completion, LinkChoice, Request};
+use anyrdma_netns_tests::{End, Switch, connect, open_with, pair};
 
 struct Counting;
 
@@ -37,10 +37,14 @@ fn drain(end: &End, mut count: usize) {
 }
 
 #[test]
-fn no_operation_allocates_with_or_without_loss() {
+fn no_operation_allocates_on_either_link_with_or_without_loss() {
+    [LinkChoice::Xdp, LinkChoice::Udp].into_iter().for_each(exercise_link);
+}
+
+fn exercise_link(link: LinkChoice) {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);
-    let (near, far) = (open(&pair.a), open(&pair.b));
+    let [near, far] = [&pair.a, &pair.b].map(|host| open_with(host, |config| config.link = link));
     let (a, b) = connect(&near, &far, |_| {});
     let (local, remote) = (a.region(&[1; 1 << 16]), b.region(&[2; 1 << 16]));
     // A polls, while B's background thread serves it.

@@ -185,7 +185,8 @@ fn frames_that_are_not_ours_are_left_to_the_kernel() {
 fn a_frame_longer_than_any_packet_is_dropped_and_counted() {
     let pair = pair_with(|wiring| wiring.mtu = 16_000);
     let endpoint = open(&pair.b);
-    let send = || UdpSocket::bind("0.0.0.0:0")?.send_to(&[0; 15_000], (pair.b.ipv4, 4791));
+    // The ones make it a packet for the first process on the host.
+    let send = || UdpSocket::bind("0.0.0.0:0")?.send_to(&[1; 15_000], (pair.b.ipv4, 4791));
     for count in 1..=40 {
         pair.a.namespace.run(send).unwrap().unwrap();
         eventually("it is counted", || endpoint.counters().link.dropped_malformed == count);

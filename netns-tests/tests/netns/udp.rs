@@ -67,8 +67,9 @@ fn each_segment_of_a_burst_is_sealed_for_the_id_that_the_kernel_gives_it() {
 fn congestion_marks_come_through_the_socket() {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);
+    // `ip6 ecn set` writes a single byte, which some kernels refuse.
     let rules = "add table bridge t; add chain bridge t c { type filter hook forward priority 0; }; \
-        add rule bridge t c udp dport 4791 ip ecn set ce; add rule bridge t c udp dport 4791 ip6 ecn set ce";
+        add rule bridge t c udp dport 4791 ip ecn set ce; add rule bridge t c udp dport 4791 ether type ip6 @nh,0,16 set 0x6030";
     Process::run(switch.namespace.command("nft").arg(rules)).success();
     let (near, far) = (open_udp(&pair.a, None), open_udp(&pair.b, None));
     for (count, ours, theirs) in [(1, pair.a.ipv4, pair.b.ipv4), (2, pair.a.ipv6, pair.b.ipv6)] {

@@ -118,7 +118,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
 }
 
 fn serve(config: &Config, port: u16, json: bool) -> Result<()> {
-    let endpoint = Endpoint::open(config)?;
+    let mut endpoint = Endpoint::open(config)?;
     // The IPv6 wildcard takes both versions, where the host has IPv6.
     let wildcards = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]
         .map(|ip: IpAddr| SocketAddr::new(ip, port));
@@ -142,6 +142,12 @@ fn serve(config: &Config, port: u16, json: bool) -> Result<()> {
         }
     };
     drop(listener);
+    // Unless an interface was named, the client's choice of address decides, such as 127.0.0.1.
+    let dialled = session.local_ip()?;
+    if config.iface.is_none() && !endpoint.addresses().contains(&dialled) {
+        drop(endpoint);
+        endpoint = session.report(Endpoint::open_toward(config, dialled))?;
+    }
     let summary = session.serve(&endpoint)?;
     if json { output::json(&summary) } else { output::line(&summary) }
 }

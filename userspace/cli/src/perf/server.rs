@@ -1,6 +1,6 @@
 //! The end that offers memory, takes SENDs, and checks what it was given.
 
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -34,6 +34,16 @@ impl Session {
         });
         let (plan, address) = control.report(hello)?;
         Ok(Self { control, plan, address })
+    }
+
+    /// The address that the client dialled.
+    pub(crate) fn local_ip(&self) -> Result<IpAddr> {
+        self.control.local_ip()
+    }
+
+    /// Tells the client of a failure too.
+    pub(crate) fn report<T>(&self, result: anyrdma::Result<T>) -> Result<T> {
+        self.control.report(result.map_err(Into::into))
     }
 
     pub(crate) fn serve(self, endpoint: &Endpoint) -> Result<Summary> {
