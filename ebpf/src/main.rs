@@ -126,7 +126,8 @@ fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
         (PROTOCOL_UDP, ROCE_PORT) => {
             // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts
             // come as one datagram that no ring takes, and its other packets must not overtake them.
-            let may_be_burst = load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
+            let may_be_burst =
+                load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
             !may_be_burst && load::<u8>(ctx, udp + 8 + 5).is_none_or(|slot| slot == SLOT.load())
         }
         _ => false,
