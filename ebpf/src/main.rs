@@ -32,7 +32,7 @@ type Address = [u32; 4];
 #[unsafe(no_mangle)]
 static FIRST_ADDRESS: Global<Address> = Global::new([0; 4]);
 
-/// The top byte of the process's queue pair numbers, which the loader sets.
+/// The top byte of the process's queue pair and channel numbers, which the loader sets.
 #[unsafe(no_mangle)]
 static SLOT: Global<u8> = Global::new(0);
 
@@ -121,17 +121,19 @@ fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Ad
 /// say whose it is comes to us, to be counted.
 #[inline(always)]
 fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
-    Some(match (protocol, load_u16(ctx, udp + 2)?) {
-        (PROTOCOL_UDP, UB_PORT) => true,
-        (PROTOCOL_UDP, ROCE_PORT) => {
-            // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts
-            // come as one datagram that no ring takes, and its other packets must not overtake them.
-            let may_be_burst =
-                load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
-            !may_be_burst && load::<u8>(ctx, udp + 8 + 5).is_none_or(|slot| slot == SLOT.load())
+    let slot = match (protocol, load_u16(ctx, udp + 2)?) {
+        // An unreliable packet has no channel number, but the recipient's EID.
+        (PROTOCOL_UDP, UB_PORT) if load::<u8>(ctx, udp + 8) == Some(0) => {
+            load::<u8>(ctx, udp + 8 + 51)
         }
-        _ => false,
-    })
+        (PROTOCOL_UDP, ROCE_PORT | UB_PORT) => load(ctx, udp + 8 + 5),
+        _ => return Some(false),
+    };
+    // Only a sender with a UDP socket fills in the checksum. In generic mode its bursts come as
+    // one datagram that no ring takes, and its other packets must not overtake them.
+    let may_be_burst =
+        load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
+    Some(!may_be_burst && slot.is_none_or(|slot| slot == SLOT.load()))
 }
 
 #[inline(always)]

@@ -13,12 +13,23 @@ use crate::multipath::{Chooser, PathId};
 const QUIET_CAPACITY: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
-struct Record {
-    sent_at: Instant,
-    bytes: u16,
-    path: PathId,
+pub(super) struct Record {
+    pub(super) sent_at: Instant,
+    pub(super) bytes: u16,
+    pub(super) path: PathId,
     /// Whether its acknowledgement measures a round trip. A resent packet's does not (Karn).
-    timed: bool,
+    pub(super) timed: bool,
+    pub(super) fate: Fate,
+    /// How far ahead the first packet lies that was sent after it.
+    pub(super) lead: u16,
+}
+
+/// Only selective repeat knows more of a packet than that it is in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    InFlight,
+    Arrived,
+    Lost,
 }
 
 /// What a departing packet must carry.
@@ -46,17 +57,23 @@ pub enum Timing {
 ///
 /// Sequence numbers fall into three runs: `oldest..next` is in flight, `next..fresh` was given up
 /// as lost and waits to be resent, and from `fresh` on nothing has been sent.
+///
+/// A connection recovers in one of two ways, and keeps to it. Going back moves `next`. Selective
+/// repeat leaves that at `fresh`, and takes single packets out of the flight.
 #[derive(Debug)]
 pub struct Ledger {
-    oldest: u64,
-    next: u64,
+    pub(super) oldest: u64,
+    pub(super) next: u64,
     /// One for each of `oldest..fresh`.
-    records: VecDeque<Record>,
-    bytes_in_flight: u64,
+    pub(super) records: VecDeque<Record>,
+    pub(super) bytes_in_flight: u64,
+    /// The records with those fates.
+    pub(super) arrived: u32,
+    pub(super) lost: u32,
     min_rtt: Option<Duration>,
     link: LinkInfo,
-    congestion: Box<dyn Sender>,
-    paths: Box<dyn Chooser>,
+    pub(super) congestion: Box<dyn Sender>,
+    pub(super) paths: Box<dyn Chooser>,
 }
 
 impl Ledger {
@@ -75,6 +92,8 @@ impl Ledger {
             next: first,
             records: VecDeque::with_capacity(QUIET_CAPACITY),
             bytes_in_flight: 0,
+            arrived: 0,
+            lost: 0,
             min_rtt: None,
             link,
             congestion,
@@ -103,7 +122,10 @@ impl Ledger {
     /// What is in flight.
     #[inline]
     pub fn flight(&self) -> Flight {
-        Flight { packets: (self.next - self.oldest) as u32, bytes: self.bytes_in_flight }
+        Flight {
+            packets: (self.next - self.oldest) as u32 - self.arrived - self.lost,
+            bytes: self.bytes_in_flight,
+        }
     }
 
     /// The payload of the oldest unacknowledged packet.
@@ -142,7 +164,14 @@ impl Ledger {
         for nth in 0..packets {
             let bytes = left.min(self.link.mtu);
             left -= bytes;
-            let record = Record { sent_at: now, bytes: bytes as u16, path, timed: nth == 0 };
+            let record = Record {
+                sent_at: now,
+                bytes: bytes as u16,
+                path,
+                timed: nth == 0,
+                fate: Fate::InFlight,
+                lead: 1,
+            };
             if let Some(lost) = self.records.get_mut((self.next - self.oldest) as usize) {
                 *lost = Record { timed: false, ..record };
                 resent += 1;
@@ -172,21 +201,34 @@ impl Ledger {
         if end <= self.oldest || end > self.fresh() {
             return false;
         }
-        let mut ack = Ack {
-            packets: (end - self.oldest) as u32,
-            flight: self.flight(),
-            feedback,
-            ..Ack::default()
-        };
-        let newest = self.records[ack.packets as usize - 1];
-        for (sequence, record) in (self.oldest..).zip(self.records.drain(..ack.packets as usize)) {
-            ack.bytes += u64::from(record.bytes);
-            if sequence < self.next {
-                self.bytes_in_flight -= u64::from(record.bytes);
+        let mut ack = Ack { flight: self.flight(), feedback, ..Ack::default() };
+        let mut newest = None;
+        for (sequence, record) in
+            (self.oldest..).zip(self.records.drain(..(end - self.oldest) as usize))
+        {
+            match record.fate {
+                Fate::InFlight if sequence < self.next => {
+                    self.bytes_in_flight -= u64::from(record.bytes)
+                }
+                Fate::InFlight => {}
+                Fate::Lost => self.lost -= 1,
+                // It has been reported already.
+                Fate::Arrived => {
+                    self.arrived -= 1;
+                    continue;
+                }
             }
+            (ack.packets, ack.bytes) = (ack.packets + 1, ack.bytes + u64::from(record.bytes));
+            newest = Some(Record { timed: record.timed && timing == Timing::Prompt, ..record });
         }
         (self.oldest, self.next) = (end, self.next.max(end));
-        if newest.timed && timing == Timing::Prompt {
+        newest.into_iter().for_each(|newest| self.report(now, ack, newest));
+        true
+    }
+
+    #[inline]
+    pub(super) fn report(&mut self, now: Instant, mut ack: Ack, newest: Record) {
+        if newest.timed {
             let rtt = now - newest.sent_at;
             self.min_rtt = Some(self.min_rtt.map_or(rtt, |lowest| lowest.min(rtt)));
             self.paths.on_ack(now, newest.path, rtt);
@@ -194,7 +236,11 @@ impl Ledger {
         }
         (ack.min_rtt, ack.path) = (self.min_rtt.unwrap_or_default(), newest.path);
         self.congestion.on_ack(now, &ack);
-        true
+    }
+
+    /// Gives back the memory that a busy time has taken.
+    pub fn trim(&mut self) {
+        self.records.shrink_to(QUIET_CAPACITY);
     }
 
     /// Gives up everything in flight as lost, to be resent in order.

@@ -4,7 +4,10 @@
 //! retransmission is rebuilt from registered memory.
 
 mod ledger;
+mod reorder;
 mod retry;
+mod selective;
 
 pub use ledger::{Ledger, Stamp, Timing};
+pub use reorder::{Reorder, Standing};
 pub use retry::{Exhausted, Retries, RetryTimer};

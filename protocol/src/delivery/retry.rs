@@ -40,17 +40,23 @@ impl Retries {
 #[derive(Clone, Copy, Debug)]
 pub struct RetryTimer {
     timeout: Option<Duration>,
-    doublings: u32,
+    doublings: u8,
+    max_doublings: u8,
     deadline: Option<Instant>,
 }
 
 impl RetryTimer {
     /// InfiniBand lets the timer run up to four times its nominal length.
-    const MAX_DOUBLINGS: u32 = 2;
+    const MAX_DOUBLINGS: u8 = 2;
 
     /// A stopped timer. Without a `timeout` it never fires.
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, doublings: 0, deadline: None }
+        Self { timeout, doublings: 0, max_doublings: Self::MAX_DOUBLINGS, deadline: None }
+    }
+
+    /// Lets it double this often, up to 30 times, in place of twice.
+    pub fn with_doublings(self, most: u8) -> Self {
+        Self { max_doublings: most.min(30), ..self }
     }
 
     /// When it fires.
@@ -77,7 +83,7 @@ impl RetryTimer {
     /// Whether it has run out. If so, it stops, and will run longer next time.
     pub fn poll_expired(&mut self, now: Instant) -> bool {
         let expired = self.deadline.take_if(|deadline| *deadline <= now).is_some();
-        self.doublings = (self.doublings + u32::from(expired)).min(Self::MAX_DOUBLINGS);
+        self.doublings = (self.doublings + u8::from(expired)).min(self.max_doublings);
         expired
     }
 }

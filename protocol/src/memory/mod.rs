@@ -6,8 +6,7 @@ mod regions;
 mod spans;
 mod windows;
 
-pub(crate) use regions::Regions;
-pub use regions::{Denied, MAX_REGIONS, Registration};
+pub use regions::{Denied, MAX_REGIONS, Regions, Registration};
 pub use spans::Source;
 pub(crate) use spans::{Span, scatter};
 pub use windows::{Binding, WindowKind};

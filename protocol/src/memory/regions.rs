@@ -77,8 +77,9 @@ enum State {
     Revoked,
 }
 
+/// The regions of one endpoint, which its protocols share.
 #[derive(Debug, Default)]
-pub(crate) struct Regions {
+pub struct Regions {
     regions: Slab<Region>,
     by_key: FxHashMap<Key, usize>,
     /// By [`windows::number`].
@@ -89,7 +90,7 @@ pub(crate) struct Regions {
 
 impl Regions {
     /// Adds a region under the first unused key that `draw_key` gives, unless the table is full.
-    pub(crate) fn insert(
+    pub fn insert(
         &mut self,
         registration: Registration,
         mut draw_key: impl FnMut() -> u32,
@@ -139,7 +140,7 @@ impl Regions {
     }
 
     /// Kills the key. The region is never touched again.
-    pub(crate) fn revoke(&mut self, key: Key) {
+    pub fn revoke(&mut self, key: Key) {
         self.close(key, State::Revoked);
     }
 
@@ -182,7 +183,8 @@ impl Regions {
         self.open_to_peers > 0
     }
 
-    pub(crate) fn is_pinned(&self, key: Key) -> bool {
+    /// Whether unfinished work names the region.
+    pub fn is_pinned(&self, key: Key) -> bool {
         let index = self.by_key.get(&key);
         index.is_some_and(|&index| self.regions[index].pins > 0)
     }

@@ -58,6 +58,13 @@ pub struct Source<'a> {
     len: usize,
 }
 
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::new(bytes, &[], 0, bytes.len() as u32)
+    }
+}
+
 impl<'a> Source<'a> {
     #[inline]
     pub(crate) fn new(inline: &'a [u8], spans: &'a [Span], offset: u32, len: u32) -> Self {

@@ -4,9 +4,14 @@ mod chunks;
 pub mod cm;
 mod envelope;
 pub mod ip;
+mod reframe;
 pub mod roce;
+mod seal;
+pub mod ub;
 
 pub use chunks::{Chunks, ChunksMut, MAX_CHUNKS};
+pub use reframe::Reframer;
+pub use seal::Outgoing;
 
 /// The UDP destination port of Unified Bus.
 pub const UB_PORT: u16 = 4792;

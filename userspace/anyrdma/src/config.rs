@@ -9,6 +9,7 @@ use anyrdma_protocol::wire::roce::Mtu;
 use anyrdma_protocol::{congestion, multipath};
 use toml::de::{DeTable, DeValue};
 
+use crate::ub::{Retransmission, limits};
 use crate::{Error, GidLayout, Result, XdpMode};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -56,6 +57,10 @@ pub struct Config {
     pub device: String,
     /// Which address has which GID index.
     pub gids: GidLayout,
+    /// Unified Bus channels per peer, from 1 to 16. Each has its own source port and window.
+    pub ub_channels: u8,
+    /// How Unified Bus recovers what this end sends from loss: selectively by default.
+    pub ub_retransmit: Retransmission,
     /// A pcap file to record every packet in, with `%p` for the process ID. An existing file is
     /// replaced.
     pub capture: Option<PathBuf>,
@@ -80,6 +85,8 @@ impl Default for Config {
             socket_buffer: None,
             device: "anyrdma0".to_owned(),
             gids: GidLayout::default(),
+            ub_channels: 1,
+            ub_retransmit: Retransmission::default(),
             algorithms: congestion::Registry::default(),
             path_policies: multipath::Registry::default(),
         }
@@ -87,7 +94,7 @@ impl Default for Config {
 }
 
 impl Config {
-    const KEYS: [&str; 12] = [
+    const KEYS: [&str; 14] = [
         "iface",
         "link",
         "xdp_mode",
@@ -100,6 +107,8 @@ impl Config {
         "socket_buffer",
         "device",
         "gids",
+        "ub_channels",
+        "ub_retransmit",
     ];
 
     /// The defaults, overridden by `file` (or else `ANYRDMA_CONFIG`), then by `ANYRDMA_*` variables.
@@ -191,6 +200,26 @@ impl Config {
                 self.device = name.to_owned();
             }
             "gids" => self.gids = GidLayout::parse(&word)?,
+            "ub_channels" => {
+                let count = word
+                    .parse()
+                    .ok()
+                    .filter(|&count: &u8| (1..=limits::GROUP_CHANNELS).contains(&count.into()));
+                self.ub_channels = count.ok_or_else(|| invalid("a number from 1 to 16"))?;
+            }
+            "ub_retransmit" => {
+                self.ub_retransmit = match word.replace('_', "-").as_str() {
+                    "selective" => Retransmission::Selective,
+                    "go-back-n" => Retransmission::GoBackN,
+                    _ => {
+                        return Err(unknown(
+                            "way to retransmit",
+                            value,
+                            ["selective", "go-back-n"],
+                        ));
+                    }
+                }
+            }
             "spin" => {
                 self.spin = match word.as_str() {
                     "true" | "yes" | "on" | "1" => true,

@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use anyrdma_protocol::roce::cm::{Cause, Reason};
 use anyrdma_protocol::roce::{self, Completion, Failure};
+use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::roce::{Mtu, PORT, Qpn};
 
 /// The result of a call into this crate.
@@ -49,6 +50,18 @@ pub enum Error {
     /// A queue pair has failed.
     #[error("{0}")]
     Failed(Box<QpFailure>),
+    /// A Unified Bus call broke a rule or a limit, and changed nothing. After
+    /// [`Full`](ub::Error::Full), retrying helps once something has completed.
+    #[error(transparent)]
+    UbRefused(#[from] ub::Error),
+    /// A Unified Bus request with this ID has failed, or a load or store. The status says whether retrying helps.
+    #[error("{} failed: {status}", id.map_or("a remote access".to_owned(), |id| format!("request {id}")))]
+    UbFailed { status: ub::Status, id: Option<u64> },
+    /// UDP port 4792 cannot be had. Retrying helps once its holder and all endpoints here have gone.
+    #[error(
+        "Unified Bus needs UDP port 4792, which was taken when the first endpoint here opened (see: ss -uap sport = 4792); stop its holder and start again, or use another network namespace"
+    )]
+    UbPort,
     /// Nothing completed in time. The work is still posted, so waiting again may help.
     #[error(
         "nothing completed within {0:?}; check that the peer is running and has posted its side"

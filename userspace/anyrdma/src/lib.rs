@@ -2,6 +2,7 @@
 //!
 //! An [`Endpoint`] speaks RoCEv2 through AF_XDP or UDP sockets, from inside your process. Posting and
 //! polling drive it on the calling thread, and a sleeping thread takes over whenever they stop.
+//! The same endpoint speaks Unified Bus through [`ub`].
 //!
 //! ```no_run
 //! use std::net::TcpStream;
@@ -35,6 +36,7 @@ mod lock;
 mod memory;
 pub mod raw;
 mod share;
+pub mod ub;
 
 pub use anyrdma_protocol::memory::{Access, Key};
 pub use anyrdma_protocol::roce::cm::{Cause, Reason};

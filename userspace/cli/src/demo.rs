@@ -125,7 +125,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     }
     let mut reports = Vec::new();
     for (operation, size, latency) in RUNS {
-        let report = stage.transfer(&Plan::new(operation, size, latency, true)?)?;
+        let report = stage.transfer(&Plan::new(operation, size, latency, true, None)?)?;
         if !json {
             output::line(&report)?;
         }

@@ -32,6 +32,12 @@ pub(crate) struct EndpointArgs {
     /// The receive buffer for udp [default: all that the host grants, up to 8 MiB]
     #[arg(long, global = true, value_name = "BYTES")]
     socket_buffer: Option<String>,
+    /// Unified Bus channels per peer, up to 16 [default: 1]
+    #[arg(long, global = true, value_name = "COUNT")]
+    ub_channels: Option<String>,
+    /// How Unified Bus resends what this end sends: selective or go-back-n [default: selective]
+    #[arg(long, global = true, value_name = "NAME")]
+    ub_retransmit: Option<String>,
     /// Have the background thread spin instead of sleeping; it needs a core of its own
     #[arg(long, global = true)]
     spin: bool,
@@ -66,6 +72,8 @@ impl EndpointArgs {
             ("mtu", &self.mtu),
             ("ring_frames", &self.ring_frames),
             ("socket_buffer", &self.socket_buffer),
+            ("ub_channels", &self.ub_channels),
+            ("ub_retransmit", &self.ub_retransmit),
         ];
         let given = flags.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?)));
         given.chain(self.spin.then_some(("spin", "true")))

@@ -170,8 +170,13 @@ fn bad_usage_or_settings_exit_with_2_and_name_the_fix() {
         ("perf write 127.0.0.1 --size 3G", "at most 2 GiB"),
         ("perf write 127.0.0.1 --seconds 0", "from 0.001"),
         ("perf atomic 127.0.0.1 --size 64", "always 8 bytes"),
-        ("perf load 127.0.0.1", "no Unified Bus"),
-        ("perf write 127.0.0.1 --protocol ub", "no Unified Bus"),
+        ("perf load 127.0.0.1 --protocol roce", "only Unified Bus has load"),
+        ("perf store 127.0.0.1 --size 2K", "at most 1024 bytes"),
+        ("perf load 127.0.0.1 --order so", "has no axes"),
+        ("perf write 127.0.0.1 --mode rot", "need --protocol ub"),
+        ("perf write 127.0.0.1 --protocol ub --mode uno", "has only send"),
+        ("perf send 127.0.0.1 --protocol ub --mode uno --fence", "has no --order"),
+        ("perf send 127.0.0.1 --ub-channels 17", "from 1 to 16"),
         ("decode /no/such/file", "could not open /no/such/file"),
     ] {
         let outcome = run(&format!("{arguments} --json"), &[], b"");

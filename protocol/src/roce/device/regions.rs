@@ -1,10 +1,16 @@
 //! A device's memory regions and windows.
 
 use super::Device;
-use crate::memory::{Denied, DomainId, Key, MAX_REGIONS, Registration, WindowKind};
+use crate::memory::{Denied, DomainId, Key, MAX_REGIONS, Regions, Registration, WindowKind};
 use crate::roce::Error;
 
 impl Device {
+    /// Its regions, for a [`ub::Device`](crate::ub::Device) to share.
+    #[inline]
+    pub fn regions(&mut self) -> &mut Regions {
+        &mut self.shared.regions
+    }
+
     /// Whether peers may reach any region.
     pub fn is_open_to_peers(&self) -> bool {
         self.shared.regions.is_open_to_peers()

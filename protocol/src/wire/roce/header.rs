@@ -28,7 +28,7 @@ impl Bth {
     /// Full membership of the default partition, the only one that we join.
     pub const DEFAULT_P_KEY: u16 = 0xFFFF;
     /// The byte with FECN and BECN, which switches may change.
-    pub(super) const VARIANT_BYTE: usize = 4;
+    pub(in crate::wire) const VARIANT_BYTE: usize = 4;
     const BECN: u8 = 0x40;
 
     /// Reads the fields, whatever the opcode and version.

@@ -2,19 +2,18 @@
 
 mod aeth;
 mod header;
-mod icrc;
+
 mod numbers;
 mod opcode;
 mod packet;
-mod reframe;
 
 pub use aeth::{Aeth, Nak, RnrDelay, Syndrome};
 pub use header::{Bth, Deth, Header, Operation, Reth};
-pub use icrc::has_valid_icrc;
+
+pub use super::reframe::Reframer;
 pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
-pub use packet::{Outgoing, Packet};
-pub use reframe::Reframer;
+pub use packet::{Outgoing, Packet, has_valid_icrc};
 
 /// The UDP destination port, in both directions.
 pub const PORT: u16 = 4791;

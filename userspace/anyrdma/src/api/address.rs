@@ -116,12 +116,12 @@ pub struct Destination {
 }
 
 /// Fields that we do not know are skipped, so that later versions can add some.
-fn field<T: FromStr>(text: &str, key: &str) -> Option<T> {
+pub(crate) fn field<T: FromStr>(text: &str, key: &str) -> Option<T> {
     let mut pairs = text.split_whitespace().filter_map(|pair| pair.split_once('='));
     pairs.find(|pair| pair.0 == key)?.1.parse().ok()
 }
 
-fn not_a(kind: &str, text: &str) -> Error {
+pub(crate) fn not_a(kind: &str, text: &str) -> Error {
     let start: String = text.chars().take(80).collect();
     Error::Handshake(format!(
         "{start:?} is not an anyrdma {kind}; check that the other end is the right program"

@@ -59,6 +59,7 @@ impl Endpoint {
         self.0.with(|engine| Counters {
             transport: *engine.device.counters(),
             link: engine.links.counters(),
+            ub: engine.ub.as_ref().map(|ub| *ub.counters()).unwrap_or_default(),
         })
     }
 
@@ -83,8 +84,8 @@ impl Endpoint {
 /// A protection domain. Its queue pairs, and their peers, reach its regions and no others.
 #[derive(Clone, Debug)]
 pub struct Domain {
-    pub(super) handle: Handle,
-    pub(super) id: DomainId,
+    pub(crate) handle: Handle,
+    pub(crate) id: DomainId,
 }
 
 impl Domain {
@@ -116,11 +117,13 @@ pub struct Counters {
     pub transport: roce::Counters,
     /// By its links.
     pub link: LinkCounters,
+    /// By its jetties and their channels.
+    pub ub: crate::ub::Counters,
 }
 
 impl Counters {
     /// Each counter's name and value.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        self.transport.iter().chain(self.link.iter())
+        self.transport.iter().chain(self.link.iter()).chain(self.ub.iter())
     }
 }

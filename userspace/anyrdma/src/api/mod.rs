@@ -11,6 +11,7 @@ mod region;
 mod request;
 
 pub use address::{Destination, QpAddress, RemoteRegion};
+pub(crate) use address::{field, not_a};
 pub use completion_queue::CompletionQueue;
 pub use connection::Connection;
 pub use endpoint::{Counters, Domain, Endpoint};
@@ -35,7 +36,7 @@ pub(crate) struct Handle(Arc<Runtime>);
 
 impl Handle {
     /// The IDs of one endpoint's objects mean something else on another.
-    fn check_same(&self, other: &Self) -> Result<()> {
+    pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
         if Arc::ptr_eq(&self.0, &other.0) {
             return Ok(());
         }

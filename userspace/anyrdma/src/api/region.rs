@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 
-use anyrdma_protocol::memory::{Memory, Registration, Segment};
+use anyrdma_protocol::memory::{DomainId, Memory, Registration, Segment};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::Handle;
@@ -21,7 +21,8 @@ const COPY_STEP: usize = 64 << 10;
 /// [`write`](Self::write) copy; [`bytes_mut`](Self::bytes_mut) borrows when that is safe.
 #[derive(Debug)]
 pub struct Region {
-    handle: Handle,
+    pub(crate) handle: Handle,
+    domain: DomainId,
     key: Key,
     host_address: u64,
     len: usize,
@@ -43,7 +44,14 @@ impl Region {
             engine.mappings.insert(host_address, mapping);
             Ok::<_, Error>(key)
         })?;
-        Ok(Self { handle: domain.handle.clone(), key, host_address, len, access })
+        Ok(Self {
+            handle: domain.handle.clone(),
+            domain: domain.id,
+            key,
+            host_address,
+            len,
+            access,
+        })
     }
 
     /// The size in bytes.
@@ -59,6 +67,12 @@ impl Region {
     /// What a peer needs in order to reach the region. Whoever has it has the region's rights.
     pub fn remote(&self) -> RemoteRegion {
         RemoteRegion { address: 0, len: self.len as u64, key: self.key }
+    }
+
+    /// Like [`remote`](Self::remote), if the region is in `domain`.
+    pub(crate) fn remote_in(&self, domain: &Domain) -> Result<RemoteRegion> {
+        let elsewhere = crate::Refusal::Argument("the region belongs to another protection domain");
+        if self.domain == domain.id { Ok(self.remote()) } else { Err(elsewhere.into()) }
     }
 
     /// A part of the region, for a request.

@@ -5,7 +5,7 @@ use anyrdma_protocol::roce::{self, Flags, SendRequest, Verb};
 use arrayvec::ArrayVec;
 
 use super::Handle;
-use crate::{Destination, Region, RemoteRegion, Result, Slice, limits};
+use crate::{Destination, Error, Region, RemoteRegion, Result, Slice, limits};
 
 /// The local side of a request: a [`Region`], a [`Slice`], a list of slices, or plain bytes.
 ///
@@ -22,32 +22,35 @@ enum Form<'a> {
 
 impl Data<'_> {
     #[inline]
-    fn lower(self, post: impl FnOnce(roce::Data<'_>) -> Result<(), roce::Error>) -> Result<()> {
+    pub(crate) fn lower<E: Into<Error>>(
+        self,
+        post: impl FnOnce(roce::Data<'_>) -> Result<(), E>,
+    ) -> Result<()> {
         const MAX: usize = limits::SEGMENTS as usize;
-        Ok(match self.0 {
+        let posted = match self.0 {
             Form::One(slice) => post(roce::Data::Segments(&[slice.segment])),
             Form::Inline(bytes) => post(roce::Data::Inline(bytes)),
-            Form::List(list) if list.len() > MAX => Err(roce::Error::Limit {
-                what: "segments per request",
-                asked: list.len() as u64,
-                limit: limits::SEGMENTS,
-            }),
+            Form::List(list) if list.len() > MAX => {
+                let (what, asked) = ("segments per request", list.len() as u64);
+                return Err(roce::Error::Limit { what, asked, limit: limits::SEGMENTS }.into());
+            }
             Form::List(list) => {
                 let segments: ArrayVec<_, MAX> = list.iter().map(|slice| slice.segment).collect();
                 post(roce::Data::Segments(&segments))
             }
-        }?)
+        };
+        posted.map_err(Into::into)
     }
 
     #[inline]
-    pub(super) fn as_buffer(
+    pub(crate) fn as_buffer<E: Into<Error>>(
         self,
-        post: impl FnOnce(&[Segment]) -> Result<(), roce::Error>,
+        post: impl FnOnce(&[Segment]) -> Result<(), E>,
     ) -> Result<()> {
         self.lower(|data| match data {
-            roce::Data::Segments(segments) => post(segments),
+            roce::Data::Segments(segments) => post(segments).map_err(Into::<Error>::into),
             roce::Data::Inline(_) => {
-                Err(roce::Error::Argument("a receive needs a region, not plain bytes"))
+                Err(roce::Error::Argument("a receive needs a region, not plain bytes").into())
             }
         })
     }

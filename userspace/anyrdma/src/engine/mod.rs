@@ -1,4 +1,4 @@
-//! The engine: a device and its links, driven by whoever calls.
+//! The engine: its devices and their links, driven by whoever calls.
 //!
 //! Posting and polling move packets on the caller's thread, with no hand-off. The `background`
 //! thread takes over when callers stop, and `watch` decides when that is.
@@ -6,6 +6,7 @@
 mod ack_hold;
 mod background;
 mod connections;
+mod devices;
 mod echo;
 mod exit;
 mod habit;
@@ -18,7 +19,8 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::{self, Completion, CompletionKind, CqId, Device, Event, SendRequest};
+use anyrdma_protocol::roce::{self, Device, Event, SendRequest};
+use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::roce::Qpn;
 use memmap2::MmapRaw;
 use rustc_hash::FxHashMap;
@@ -35,6 +37,7 @@ use switchboard::Switchboard;
 use watch::Watch;
 
 pub use connections::Sink;
+pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;
 
 /// This many posts leave without waiting for more.
@@ -63,6 +66,8 @@ struct Round {
 
 pub(crate) struct Engine {
     pub(crate) device: Device,
+    pub(crate) ub: Option<ub::Device>,
+    is_ub_first: bool,
     pub(crate) links: Links,
     /// The memory behind each region, by address. It stays until the device releases the region.
     pub(crate) mappings: FxHashMap<u64, MmapRaw>,
@@ -76,8 +81,8 @@ pub(crate) struct Engine {
     /// When the background thread will next see to connection management by itself.
     next_duty: Option<Instant>,
     watch: Watch,
-    /// Threads that sleep until a completion queue has something.
-    sleepers: Vec<(CqId, Thread)>,
+    /// Threads that sleep until something completes.
+    sleepers: Vec<(Awaited, Thread)>,
     /// Posts since the last transmission.
     queued_posts: usize,
     ack_hold: AckHold,
@@ -101,6 +106,8 @@ impl Engine {
     ) -> Self {
         Self {
             device,
+            ub: None,
+            is_ub_first: false,
             links,
             mappings: FxHashMap::default(),
             observer: None,
@@ -139,31 +146,38 @@ impl Engine {
             || self.echo.is_awaited()
             || self.queued_posts >= POST_BATCH
         {
-            let now = now();
-            self.send_data(now);
-
-            self.echo.on_post(now);
-            if !self.ack_hold.on_post(now) {
-                self.send_acks(now);
-            }
-            self.links.flush(now);
-            self.last_traffic = now;
+            self.send_posts(now());
         }
         self.hand_over_leftovers();
+    }
+
+    #[inline]
+    fn send_posts(&mut self, now: Instant) {
+        self.send_data(now);
+        self.echo.on_post(now);
+        if !self.ack_hold.on_post(now) {
+            self.send_acks(now);
+        }
+        self.links.flush(now);
+        self.last_traffic = now;
     }
 
     /// Takes completions. The engine runs only if none is waiting, which lets posts pile up into
     /// batches while a caller works through its completions one by one.
     #[inline]
-    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize, roce::Error> {
-        let mut count = self.device.poll_cq(cq, out)?;
+    fn poll<E>(
+        &mut self,
+        awaited: Awaited,
+        mut take: impl FnMut(&mut Self) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        let mut count = take(self)?;
         let is_driving = count == 0;
         if is_driving {
-            self.drive(now(), Some(cq));
-            count = self.device.poll_cq(cq, out)?;
+            self.drive(now(), Some(awaited));
+            count = take(self)?;
         }
         self.empty_polls = if count == 0 { self.empty_polls.saturating_add(1) } else { 0 };
-        let may_sleep = self.device.is_armed(cq);
+        let may_sleep = matches!(awaited, Awaited::Cq(cq) if self.device.is_armed(cq));
         if self.empty_polls >= SPINNING_POLLS || (!may_sleep && self.expects_poll(count)) {
             if is_driving {
                 self.watch.stand_by(self.last_round);
@@ -180,10 +194,9 @@ impl Engine {
     /// Whether a caller that has just taken `count` completions will be back for more.
     #[inline]
     fn expects_poll(&mut self, count: usize) -> bool {
-        let device = &self.device;
-        device.has_outstanding_requests()
-            || (device.has_outstanding_work()
-                && (count == 0 || !device.is_open_to_peers() || self.habit.will_return()))
+        self.has_outstanding_requests()
+            || (self.has_outstanding_work()
+                && (count == 0 || !self.device.is_open_to_peers() || self.habit.will_return()))
     }
 
     /// A round on nobody's behalf. Returns whether another is due at once. If not, whatever comes
@@ -191,15 +204,16 @@ impl Engine {
     fn catch_up(&mut self) -> bool {
         let Round { received, sent } = self.drive(now(), None);
         received >= RECEIVE_BATCH
-            || (received + sent > 0 && (self.device.has_data() || self.has_due_replies()))
+            || (received + sent > 0 && (self.has_data() || self.has_due_replies()))
     }
 
     /// One round: receive, run timers, transmit.
     #[inline]
-    fn drive(&mut self, now: Instant, polled: Option<CqId>) -> Round {
+    fn drive(&mut self, now: Instant, polled: Option<Awaited>) -> Round {
         let received = self.links.receive(
             now,
             &mut self.device,
+            self.ub.as_mut(),
             polled.is_some() && !self.watch.is_listening(),
         );
         if !self.links.intake.strays.is_empty() {
@@ -208,14 +222,14 @@ impl Engine {
         // After a stall, the ACK that a timer is about to give up on may be further down the ring.
         if received < RECEIVE_BATCH || self.timer_postponements == MAX_TIMER_POSTPONEMENTS {
             self.timer_postponements = 0;
-            self.device.handle_timeout(now);
+            self.handle_timeout(now);
         } else {
             self.timer_postponements += 1;
         }
         let holds_acks = match polled {
-            Some(cq) if self.may_reply_soon(cq) => self.ack_hold.on_receive(now),
+            Some(awaited) if self.may_reply_soon(awaited) => self.ack_hold.on_receive(now),
             Some(_) => self.ack_hold.on_no_receive(now),
-            None => received > 0 && self.device.has_replies() && self.echo.on_arrival(now),
+            None => received > 0 && self.has_replies() && self.echo.on_arrival(now),
         };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };
         let sent = acks + self.send_data(now);
@@ -229,37 +243,22 @@ impl Engine {
         Round { received, sent }
     }
 
-    /// Whether ACKs are owed to a peer whose message the caller is about to see.
-    #[inline]
-    fn may_reply_soon(&self, cq: CqId) -> bool {
-        let is_receive = |done: &Completion| {
-            matches!(done.kind, CompletionKind::Receive | CompletionKind::ReceiveWrite)
-        };
-        self.device.has_replies() && self.device.peek_cq(cq).any(is_receive)
-    }
-
-    #[inline]
-    fn send_data(&mut self, now: Instant) -> usize {
-        self.queued_posts = 0;
-        self.device.poll_transmit(now, self.links.batch(), &mut self.links)
-    }
-
-    #[inline]
-    fn send_acks(&mut self, now: Instant) -> usize {
-        self.ack_hold.release();
-        self.device.poll_replies(now, &mut self.links)
-    }
-
     /// Sends the ACK that a queue pair owes, and the responses ahead of it, before it goes.
     pub(crate) fn settle_debts(&mut self, qpn: Qpn) {
-        self.settle_while(|device| device.owes_peer(qpn));
+        self.settle_while(|engine| engine.device.owes_peer(qpn));
+    }
+
+    /// Sends the TAACKs that are being held, before a jetty goes.
+    pub(crate) fn settle_ub_debts(&mut self) {
+        self.settle_while(|engine| engine.ub.as_ref().is_some_and(ub::Device::has_replies));
     }
 
     /// Does that for all queue pairs, and ends every managed connection. The background thread then
     /// stops, so as not to take along what it reads for other processes.
     fn say_goodbye(&mut self) {
         self.is_closing = true;
-        self.settle_while(|device| device.has_responses() || device.has_replies());
+        self.ub.iter_mut().for_each(ub::Device::hurry);
+        self.settle_while(|engine| engine.has_responses() || engine.has_replies());
         if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {
             let deadline = now() + SETTLE_TIMEOUT;
             connections.manager.close_all(now());
@@ -271,11 +270,11 @@ impl Engine {
         self.links.capture.flush();
     }
 
-    fn settle_while(&mut self, is_owing: impl Fn(&Device) -> bool) {
+    fn settle_while(&mut self, is_owing: impl Fn(&Self) -> bool) {
         let deadline = now() + SETTLE_TIMEOUT;
         // A NIC would have sent what waits here for a batch to fill.
         let mut is_due = self.queued_posts > 0;
-        while (is_due || is_owing(&self.device) || self.links.has_backlog()) && now() < deadline {
+        while (is_due || is_owing(self) || self.links.has_backlog()) && now() < deadline {
             self.send_data(now());
             self.send_acks(now());
             self.links.flush(now());
@@ -288,7 +287,7 @@ impl Engine {
     pub(crate) fn hand_over(&mut self) {
         self.empty_polls = 0;
         self.watch.listen();
-        if self.device.has_data() || self.device.has_replies() {
+        if self.has_data() || self.has_replies() {
             self.send_data(now());
             self.send_acks(now());
             self.links.flush(now());
@@ -326,7 +325,8 @@ impl Engine {
     fn do_duties(&mut self, now: Instant) -> Option<Instant> {
         self.errands.drain(..).for_each(|errand| errand());
         let switchboard = self.switchboard.as_mut().ok()?;
-        let due = switchboard.run(now, &self.slot, &mut self.links, &mut self.device);
+        let due =
+            switchboard.run(now, &self.slot, &mut self.links, &mut self.device, self.ub.as_mut());
         self.next_duty = if self.links.intake.strays.is_empty() { due } else { Some(now) };
         self.next_duty
     }
@@ -337,19 +337,19 @@ impl Engine {
     pub(crate) fn hand_over_leftovers(&mut self) {
         if self.watch.is_listening() {
             let has_leftovers =
-                self.device.has_data() || self.has_due_replies() || self.links.has_backlog();
+                self.has_data() || self.has_due_replies() || self.links.has_backlog();
             // An ACK that waits for an answer seldom needs the alarm, which is mostly set already.
             let delay = has_leftovers
                 .then_some(LEFTOVER_DELAY)
-                .or(self.device.has_replies().then_some(watch::GRACE));
+                .or(self.has_replies().then_some(watch::GRACE));
             let soon = delay.map(|delay| now() + delay);
-            self.watch.wake_by(Instant::earliest(self.device.poll_timeout(), soon));
+            self.watch.wake_by(Instant::earliest(self.poll_timeout(), soon));
         }
     }
 
     #[inline]
     fn has_due_replies(&self) -> bool {
-        self.device.has_replies() && !self.echo.is_awaited()
+        self.has_replies() && !self.echo.is_awaited()
     }
 
     /// For how long polls have found no traffic.
@@ -370,7 +370,8 @@ impl Engine {
                 observer(event);
             }
         }
-        let is_served = |(cq, _): &mut (CqId, Thread)| self.device.peek_cq(*cq).next().is_some();
+        let is_served =
+            |(awaited, _): &mut (Awaited, Thread)| awaited.has_come(&self.device, self.ub.as_ref());
         self.sleepers.extract_if(.., is_served).for_each(|(_, thread)| thread.unpark());
         let released = std::iter::from_fn(|| self.device.poll_released());
         released.filter_map(|region| self.mappings.remove(&region.host_address)).collect()

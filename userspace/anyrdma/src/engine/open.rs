@@ -13,9 +13,9 @@ use super::switchboard::Switchboard;
 use super::watch::Watch;
 use crate::capture::Capture;
 use crate::host::Interface;
-use crate::link::udp::{Setup, Socket, UdpLink};
+use crate::link::udp::{Setup, UdpLink};
 use crate::link::{self, Intake, Link, Links, Seat};
-use crate::share::{Port, Slot};
+use crate::share::{Port, Slot, Sockets};
 use crate::{Config, Error, Result, raw};
 
 impl Engine {
@@ -51,8 +51,12 @@ impl Engine {
             "{name}: {}, {receive_queues} receive queue(s), path MTU {mtu}",
             links[0].kind()
         );
-        let intake =
-            Intake { slot: slot.number, addresses: addresses.clone(), strays: VecDeque::new() };
+        let intake = Intake {
+            slot: slot.number,
+            addresses: addresses.clone(),
+            max_windows: links.iter().map(|link| link.max_window()).collect(),
+            strays: VecDeque::new(),
+        };
         let links = Links::new(links, intake, capture.unwrap_or_default());
 
         let watch = Poll::new().and_then(|poll| {
@@ -71,12 +75,12 @@ impl Engine {
 }
 
 fn open_udp(
-    (port, common, own): (Port, Socket, Socket),
+    (port, sockets): (Port, Sockets),
     slot: &Slot,
     setup: &Setup,
 ) -> Result<(UdpLink, Switchboard)> {
     let (link, common, courier) =
-        UdpLink::open(common, own, setup).map_err(Error::system("open the UDP sockets"))?;
+        UdpLink::open(sockets, setup).map_err(Error::system("open the UDP sockets"))?;
     let [high, low] = raw::random()?.map(u64::from);
     let manager = Manager::new(slot.number, setup.mtu, high << 32 | low);
     Ok((link, Switchboard::new(port, common, Connections::new(manager, courier))))

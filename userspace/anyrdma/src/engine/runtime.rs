@@ -9,12 +9,15 @@ use anyrdma_protocol::roce::{Completion, CqId};
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Engine, background, exit, now};
+use super::{Awaited, Engine, background, exit, now};
 use crate::fork::Origin;
 use crate::host::{self, Interface, Netlink};
 use crate::link::Route;
 use crate::lock::FairLock;
 use crate::{Config, Error, LinkKind, Result};
+use anyrdma_protocol::memory::Regions;
+use anyrdma_protocol::ub::{self, Eid};
+use anyrdma_protocol::wire;
 
 /// After this long without traffic, each empty poll offers its CPU to other threads.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
@@ -124,8 +127,8 @@ impl Runtime {
         host::is_local(&self.netlink, &self.interface, hosts, self.mtu).map(|_| hosts)
     }
 
-    /// Asks the kernel for the way from `source` to `peer`, and records it.
-    pub(crate) fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<Route> {
+    /// Asks the kernel for the way from `source` to `peer`.
+    fn way(&self, (source, peer): (IpAddr, IpAddr), mtu: Mtu) -> Result<(LinkKind, Envelope)> {
         self.assert_ours();
         let envelope = |macs: ([u8; 6], [u8; 6])| {
             let problem =
@@ -139,44 +142,113 @@ impl Runtime {
             || self.link == LinkKind::Udp
         {
             return self.with(|engine| match &engine.switchboard {
-                Ok(_) => engine.links.set_route(LinkKind::Udp, for_socket),
+                Ok(_) => Ok((LinkKind::Udp, for_socket)),
                 Err(problem) => Err(Error::Port(problem.clone())),
             });
         }
         let mac = host::next_hop(&self.netlink, &self.interface, source, peer, mtu)?;
-        let envelope = envelope((self.interface.mac, mac))?;
-        self.with(|engine| engine.links.set_route(self.link, envelope))
+        Ok((self.link, envelope((self.interface.mac, mac))?))
+    }
+
+    /// Finds the way, and records it for RoCE.
+    pub(crate) fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<Route> {
+        let (link, envelope) = self.way((source, peer), mtu)?;
+        self.with(|engine| engine.links.set_route(link, envelope))
+    }
+
+    pub(crate) fn ub_route(&self, hosts: (IpAddr, IpAddr), mtu: Mtu) -> Result<ub::Route> {
+        let (link, envelope) = self.way(hosts, mtu)?;
+        self.with(|engine| engine.links.ub_route(link, envelope)).ok_or(Error::UbPort)
+    }
+
+    /// Starts Unified Bus unless it runs, and returns its EID and its MTU.
+    pub(crate) fn start_ub(&self) -> Result<(Eid, Mtu)> {
+        let (Interface { name, mtu, .. }, config) = (&self.interface, &self.config);
+        // Offsets count KiB, so a packet must be able to carry one.
+        let fitting = Mtu::fitting(mtu.saturating_sub(wire::ub::OVERHEAD - Mtu::OVERHEAD));
+        let Some(mtu) = fitting.min(Some(self.mtu)).filter(|mtu| mtu.bytes() >= 1024) else {
+            let needed = 1024 + wire::ub::OVERHEAD;
+            return Err(Error::Config(format!(
+                "Unified Bus needs a path MTU from 1024; leave the mtu setting at that or more, and give {name} an MTU from {needed}"
+            )));
+        };
+        let mut settings = ub::Settings::new(
+            mtu,
+            config.algorithms.build(&config.cc)?,
+            config.path_policies.build(&config.paths)?,
+        );
+        (settings.channels, settings.retransmission) = (config.ub_channels, config.ub_retransmit);
+        let secret = crate::raw::random::<16>()?.map(|word| word as u8);
+        self.with(|engine| {
+            if !engine.links.carries_ub(self.link) {
+                return Err(Error::UbPort);
+            }
+            if engine.ub.is_none() {
+                engine.ub = Some(ub::Device::new(engine.slot.number, secret, settings)?);
+            }
+            Ok((engine.ub_parts().0.eid(), mtu))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn with_ub<T>(&self, action: impl FnOnce(&mut ub::Device, &mut Regions) -> T) -> T {
+        self.with(|engine| {
+            let (ub, regions) = engine.ub_parts();
+            action(ub, regions)
+        })
+    }
+
+    /// Drives the engine unless `take` finds something at once. Returns how much it has found.
+    #[inline]
+    pub(crate) fn poll_for<E>(
+        &self,
+        awaited: Awaited,
+        take: impl FnMut(&mut Engine) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        let (count, idle_time) =
+            self.with(|engine| (engine.poll(awaited, take), engine.idle_time()));
+        if matches!(count, Ok(0)) && idle_time > YIELD_AFTER {
+            thread::yield_now();
+        }
+        count
     }
 
     #[inline]
     pub(crate) fn poll(&self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
-        let (count, idle_time) = self.with(|engine| (engine.poll(cq, out), engine.idle_time()));
-        if count == Ok(0) && idle_time > YIELD_AFTER {
-            thread::yield_now();
-        }
-        Ok(count?)
+        Ok(self.poll_for(Awaited::Cq(cq), |engine| engine.device.poll_cq(cq, out))?)
     }
 
     /// Polls for a moment, and then sleeps while the background thread drives.
-    pub(crate) fn wait(&self, cq: CqId, timeout: Duration) -> Result<Completion> {
-        let (start, mut out) = (Instant::now(), [Completion::default()]);
-        while self.poll(cq, &mut out)? == 0 {
+    #[inline]
+    pub(crate) fn wait_for(
+        &self,
+        awaited: Awaited,
+        timeout: Duration,
+        mut poll: impl FnMut() -> Result<usize>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        while poll()? == 0 {
             let waited = start.elapsed();
             if waited >= timeout {
                 return Err(Error::Timeout(timeout));
             }
             if waited > SLEEP_AFTER {
-                self.sleep(cq, timeout - waited);
+                self.sleep(awaited, timeout - waited);
             }
         }
-        Ok(out[0])
+        Ok(())
     }
 
-    fn sleep(&self, cq: CqId, timeout: Duration) {
+    pub(crate) fn wait(&self, cq: CqId, timeout: Duration) -> Result<Completion> {
+        let mut out = [Completion::default()];
+        self.wait_for(Awaited::Cq(cq), timeout, || self.poll(cq, &mut out)).map(|()| out[0])
+    }
+
+    fn sleep(&self, awaited: Awaited, timeout: Duration) {
         let me = thread::current();
         // If a completion has just come, leaving the lock unparks us, and parking returns at once.
         self.with(|engine| {
-            engine.sleepers.push((cq, me.clone()));
+            engine.sleepers.push((awaited, me.clone()));
             engine.hand_over();
         });
         thread::park_timeout(timeout);

@@ -56,6 +56,7 @@ impl Switchboard {
         slot: &Slot,
         links: &mut Links,
         device: &mut Device,
+        mut ub: Option<&mut anyrdma_protocol::ub::Device>,
     ) -> Option<Instant> {
         let mut has_more = self.common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
         let mut ours = Vec::new();
@@ -68,7 +69,9 @@ impl Switchboard {
         // A goodbye must not overtake the last data or ACK, which came by another way.
         if !ours.is_empty() {
             (0..MAX_WAITING / RECEIVE_BATCH)
-                .take_while(|_| links.receive(now, device, false) >= RECEIVE_BATCH)
+                .take_while(|_| {
+                    links.receive(now, device, ub.as_deref_mut(), false) >= RECEIVE_BATCH
+                })
                 .for_each(drop);
         }
         ours.iter().for_each(|frame| self.deliver(now, frame, links, device));

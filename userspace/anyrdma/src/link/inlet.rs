@@ -5,9 +5,10 @@ use std::net::IpAddr;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::{Device, Incoming};
+use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
 use anyrdma_protocol::wire::roce::{self, Packet};
-use anyrdma_protocol::wire::{Chunks, Malformed};
+use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
 use super::{LinkCounters, MAX_FRAME};
 use crate::capture::Capture;
@@ -19,6 +20,8 @@ const MAX_STRAYS: usize = 4096;
 pub(crate) struct Intake {
     pub(crate) slot: u8,
     pub(crate) addresses: Vec<IpAddr>,
+    /// By link.
+    pub(crate) max_windows: Vec<u32>,
     /// Intact frames for queue pair 1 or another process, which the background thread sorts.
     pub(crate) strays: VecDeque<Vec<u8>>,
 }
@@ -29,6 +32,9 @@ pub(crate) struct Inlet<'a> {
     /// Whether the caller is polling, so that what it leaves now is soon picked up.
     pub(super) will_return: bool,
     pub(super) device: &'a mut Device,
+    pub(super) ub: Option<&'a mut ub::Device>,
+    /// The index of the link that delivers.
+    pub(super) link: u8,
     pub(super) intake: &'a mut Intake,
     pub(super) capture: &'a mut Capture,
     pub(super) counters: &'a mut LinkCounters,
@@ -41,7 +47,7 @@ impl Inlet<'_> {
         self.capture.record(frame);
         match Datagram::parse_ethernet(frame) {
             Ok(datagram) if datagram.destination_port != roce::PORT => {
-                self.counters.dropped_unsupported += 1
+                self.deliver_ub(frame.head(), &datagram, wire::ub::has_valid_icrc(&datagram))
             }
             Ok(datagram) => {
                 self.deliver(&datagram, Packet::parse(&datagram), roce::has_valid_icrc(&datagram))
@@ -56,6 +62,11 @@ impl Inlet<'_> {
         let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else {
             return self.counters.dropped_malformed += 1;
         };
+        if datagram.destination_port != roce::PORT {
+            return if self.admits(frame, &datagram) {
+                self.deliver_ub(frame, &datagram, is_intact)
+            };
+        }
         let packet = Packet::parse(&datagram);
         if is_intact
             && packet.is_ok_and(|packet| packet.header.bth.dest_qp.slot() != self.intake.slot)
@@ -67,6 +78,27 @@ impl Inlet<'_> {
             }
         } else if self.admits(frame, &datagram) {
             self.deliver(&datagram, packet, is_intact);
+        }
+    }
+
+    /// `head` is the start of the frame. Answers to a stranger go back the way that it came.
+    #[inline]
+    fn deliver_ub(&mut self, head: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
+        let Some(ub) = &mut self.ub else { return self.counters.dropped_unsupported += 1 };
+        match &wire::ub::Packet::parse(datagram) {
+            Ok(_) if !is_intact => self.counters.dropped_bad_icrc += 1,
+            Ok(packet) if packet.header.slot() != self.intake.slot => {
+                self.counters.dropped_wrong_address += 1
+            }
+            Ok(packet) => {
+                let macs = head.as_chunks().0.first_chunk().copied().unwrap_or_default();
+                let (link, max_window) =
+                    (self.link, self.intake.max_windows[usize::from(self.link)]);
+                let incoming =
+                    ub::Incoming::new(datagram, packet, WayBack { link, max_window, macs });
+                ub.handle_packet(self.now, self.device.regions(), &incoming, &mut HostMemory);
+            }
+            Err(_) => self.counters.dropped_malformed += 1,
         }
     }
 

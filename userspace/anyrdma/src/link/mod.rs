@@ -2,6 +2,7 @@
 
 mod choice;
 mod inlet;
+mod packet;
 mod set;
 pub(crate) mod udp;
 mod xdp;
@@ -11,14 +12,15 @@ use std::os::fd::RawFd;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
-use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
+use anyrdma_protocol::wire::ub;
 
 use crate::capture::Capture;
 
 pub(crate) use choice::open_xdp;
 pub(crate) use inlet::{Inlet, Intake};
+use packet::{Outline, Packet};
 pub(crate) use set::Links;
 pub use set::Route;
 pub(crate) use xdp::Seat;
@@ -27,14 +29,19 @@ pub use xdp::XdpMode;
 /// The most buffers that a link takes from one queue at a time.
 pub(crate) const RECEIVE_BATCH: usize = 64;
 
-/// No RoCE packet makes a longer frame.
-pub(crate) const MAX_FRAME: usize = Envelope::MAX_LEN + (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize;
+/// No packet makes a longer frame.
+pub(crate) const MAX_FRAME: usize = Envelope::MAX_LEN + (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 
 pub(crate) trait Link: Send {
     fn kind(&self) -> LinkKind;
 
     /// The most packets that a peer like us can be sent at once without loss.
     fn max_window(&self) -> u32;
+
+    /// Whether it can receive Unified Bus.
+    fn carries_ub(&self) -> bool {
+        true
+    }
 
     /// How many packets to stage between two flushes.
     fn batch(&self) -> usize;
@@ -52,7 +59,7 @@ pub(crate) trait Link: Send {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: &Transmit<'_>,
+        packet: Packet<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault>;
 
@@ -110,7 +117,7 @@ anyrdma_protocol::counters! {
         dropped_malformed,
         /// Packets dropped for a wrong ICRC. NAT on the way causes this.
         dropped_bad_icrc,
-        /// Unified Bus packets, which this version drops.
+        /// Unified Bus packets that came through XDP before anything here had started Unified Bus.
         dropped_unsupported,
         /// Packets that we did not send, because the interface has stopped taking any.
         dropped_link_stalled,
@@ -118,7 +125,8 @@ anyrdma_protocol::counters! {
         dropped_socket_full,
         /// Packets that the kernel refused to send. A warning says why.
         dropped_send_refused,
-        /// Packets dropped because they were for an address of another interface.
+        /// Packets dropped because they were for an address of another interface, or on Unified Bus
+        /// for another process.
         dropped_wrong_address,
         /// Packets that we read, and passed to the process that they were for.
         forwarded,

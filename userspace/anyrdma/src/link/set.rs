@@ -6,10 +6,11 @@ use std::os::fd::RawFd;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
+use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 
-use super::{Inlet, Intake, Link, LinkCounters, LinkKind};
+use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Packet};
 use crate::Result;
 use crate::capture::Capture;
 
@@ -54,9 +55,24 @@ impl Links {
         }
     }
 
+    fn index_of(&self, kind: LinkKind) -> usize {
+        self.links.iter().position(|link| link.kind() == kind).unwrap_or(0)
+    }
+
+    /// `None` if the link cannot carry Unified Bus.
+    pub(crate) fn ub_route(&self, kind: LinkKind, envelope: Envelope) -> Option<ub::Route> {
+        let link = self.index_of(kind);
+        let max_window = self.links[link].max_window();
+        self.carries_ub(kind).then_some(ub::Route { link: link as u8, max_window, envelope })
+    }
+
+    pub(crate) fn carries_ub(&self, kind: LinkKind) -> bool {
+        self.links[self.index_of(kind)].carries_ub()
+    }
+
     /// Adds the route between two addresses, or renews it for all who use it.
     pub(crate) fn set_route(&mut self, kind: LinkKind, envelope: Envelope) -> Result<Route> {
-        let link = self.links.iter().position(|link| link.kind() == kind).unwrap_or(0);
+        let link = self.index_of(kind);
         let (addresses, max_window) = (envelope.addresses(), self.links[link].max_window());
         let route = Entry { link, envelope };
         if let Some(&id) = self.route_ids.get(&addresses) {
@@ -109,17 +125,22 @@ impl Links {
         &mut self,
         now: Instant,
         device: &mut Device,
+        ub: Option<&mut ub::Device>,
         will_return: bool,
     ) -> usize {
         let Self { links, intake, capture, counters, .. } = self;
-        let mut inlet = Inlet { now, will_return, device, intake, capture, counters };
-        links.iter_mut().map(|link| link.receive(&mut inlet)).sum()
+        let mut inlet = Inlet { now, will_return, device, ub, link: 0, intake, capture, counters };
+        let each = links.iter_mut().zip(0..).map(|(link, index)| {
+            inlet.link = index;
+            link.receive(&mut inlet)
+        });
+        each.sum()
     }
 
-    /// For frames that do not come through a link.
+    /// For RoCE frames that do not come through a link.
     pub(crate) fn inlet<'a>(&'a mut self, now: Instant, device: &'a mut Device) -> Inlet<'a> {
         let Self { intake, capture, counters, .. } = self;
-        Inlet { now, will_return: false, device, intake, capture, counters }
+        Inlet { now, will_return: false, device, ub: None, link: 0, intake, capture, counters }
     }
 
     #[inline]
@@ -142,6 +163,19 @@ impl Outlet for Links {
     #[inline]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let route = &self.routes[packet.route.0 as usize];
-        self.links[route.link].stage(&route.envelope, packet, &mut self.capture)
+        self.links[route.link].stage(&route.envelope, Packet::Roce(packet), &mut self.capture)
+    }
+}
+
+impl ub::Outlet for Links {
+    #[inline]
+    fn has_room(&mut self, route: &ub::Route) -> bool {
+        self.links[usize::from(route.link)].has_room()
+    }
+
+    #[inline]
+    fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
+        let ub::Route { link, envelope, .. } = packet.route;
+        self.links[usize::from(*link)].stage(envelope, Packet::Ub(packet), &mut self.capture)
     }
 }

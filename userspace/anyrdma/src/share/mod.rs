@@ -7,5 +7,5 @@ pub(crate) mod name;
 mod port;
 mod slot;
 
-pub(crate) use port::Port;
+pub(crate) use port::{Port, Sockets};
 pub(crate) use slot::Slot;

@@ -35,6 +35,8 @@ pub(crate) struct Letter {
     pub(crate) user: Option<u32>,
     pub(crate) sender: Option<SocketAddrAny>,
     pub(crate) descriptors: Vec<Private>,
+    /// The kernel leaves descriptors out when the process has too many.
+    pub(crate) is_cut: bool,
 }
 
 /// A Unix datagram socket, which learns who sends to it.
@@ -142,8 +144,13 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8], flags: RecvFlags) -> 
     let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let mut no_forks = fork::hold_off();
     let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
-    let mut letter =
-        Letter { len: message.bytes, user: None, sender: message.address, descriptors: Vec::new() };
+    let mut letter = Letter {
+        len: message.bytes,
+        user: None,
+        sender: message.address,
+        descriptors: Vec::new(),
+        is_cut: message.flags.contains(net::ReturnFlags::CTRUNC),
+    };
     for part in control.drain() {
         match part {
             RecvAncillaryMessage::ScmCredentials(sender) => letter.user = Some(sender.uid.as_raw()),

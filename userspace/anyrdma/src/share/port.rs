@@ -1,6 +1,6 @@
-//! UDP port 4791, shared by all of one user's endpoints.
+//! UDP ports 4791 and 4792, shared by all of one user's endpoints.
 //!
-//! The port is a SO_REUSEPORT group, whose filter sends each packet to the socket with the number of
+//! Each port is a SO_REUSEPORT group, whose filter sends each packet to the socket with the number of
 //! its slot. Socket 0 is common to all. Closing a socket would renumber the group, so none closes
 //! before the last endpoint does: each lies unread in a socket pair, the *vault*, that every member
 //! holds. A newcomer asks any member for the vault. So a process can die at any moment, and not one
@@ -10,6 +10,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use anyrdma_protocol::wire::UB_PORT;
 use anyrdma_protocol::wire::roce::PORT;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
@@ -30,6 +31,15 @@ pub(crate) struct Port {
     vault: [Private; 2],
 }
 
+/// An endpoint's share.
+pub(crate) struct Sockets {
+    /// RoCE's socket 0.
+    pub(crate) common: Socket,
+    pub(crate) own: Socket,
+    /// Unless another program had that port when the vault was made.
+    pub(crate) ub: Option<Socket>,
+}
+
 enum Attempt {
     Joined(Port),
     /// Whether any other endpoint exists, which may yet answer.
@@ -42,8 +52,7 @@ impl Port {
     /// The letter that asks for the vault.
     pub(crate) const REQUEST: &[u8] = b"?";
 
-    /// Returns the port with its common socket and the slot's own.
-    pub(crate) fn join(slot: &Slot) -> Result<(Self, Socket, Socket)> {
+    pub(crate) fn join(slot: &Slot) -> Result<(Self, Sockets)> {
         let start = Instant::now();
         let asker = Mailbox::unnamed().map_err(failed)?;
         let mut others = Slot::ALL.filter(|&other| other != slot.number).cycle();
@@ -52,8 +61,8 @@ impl Port {
             if let Some(_turn) = Name::Joining.claim().map_err(failed)? {
                 match Self::attempt(&asker, &mut others)? {
                     Attempt::Joined(port) => {
-                        let (common, own) = port.sockets(slot.number).map_err(failed)?;
-                        return Ok((port, common, own));
+                        let sockets = port.sockets(slot.number).map_err(failed)?;
+                        return Ok((port, sockets));
                     }
                     Attempt::Busy { has_members: found } => has_members = found,
                 }
@@ -108,27 +117,40 @@ impl Port {
         Ok(Self { vault: <[_; 2]>::from(ends).map(|end| no_forks.adopt(end)) })
     }
 
-    /// Adds the sockets that the group lacks up to `slot`, and returns the common one and that.
-    fn sockets(&self, slot: u8) -> io::Result<(Socket, Socket)> {
-        // Each socket lies there with one byte.
-        for index in rustix::io::ioctl_fionread(&self.vault[1])?..=slot.into() {
-            let socket = Socket::open()?;
-            socket.prepare_to_receive()?;
-            net::sockopt::set_socket_reuseport(&socket, true)?;
-            socket.bind(PORT)?;
-            if index == 0 {
-                steer_by_slot(&socket)?;
-            }
-            name::send(&self.vault[0], None, &[0], &[socket.as_fd()])?;
+    /// Adds the sockets that the groups lack up to `slot`, and returns that one's share.
+    fn sockets(&self, slot: u8) -> io::Result<Sockets> {
+        // Each slot's sockets lie there with one byte.
+        let present = rustix::io::ioctl_fionread(&self.vault[1])?;
+        let has_ub = match present {
+            0 => Socket::open()?.bind(UB_PORT).is_ok(),
+            _ => self.look_at(0)?.1.is_some(),
+        };
+        let ports = &[PORT, UB_PORT][..1 + usize::from(has_ub)];
+        for index in present..=slot.into() {
+            let sockets = ports
+                .iter()
+                .map(|&port| member(port, index == 0))
+                .collect::<io::Result<Vec<_>>>()?;
+            name::send(
+                &self.vault[0],
+                None,
+                &[0],
+                &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+            )?;
         }
-        Ok((self.look_at(0)?, self.look_at(slot)?))
+        let (common, (own, ub)) = (self.look_at(0)?.0, self.look_at(slot)?);
+
+        Ok(Sockets { common, own, ub })
     }
 
-    fn look_at(&self, index: u8) -> io::Result<Socket> {
+    fn look_at(&self, index: u8) -> io::Result<(Socket, Option<Socket>)> {
         set_option(&self.vault[1], libc::SOL_SOCKET, libc::SO_PEEK_OFF, i32::from(index))?;
-        let mut letter = name::receive(&self.vault[1], &mut [0], RecvFlags::PEEK)?;
-        // The kernel leaves the descriptor out when the process has too many.
-        Socket::from_descriptor(letter.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?)
+        let letter = name::receive(&self.vault[1], &mut [0], RecvFlags::PEEK)?;
+        if letter.is_cut {
+            return Err(rustix::io::Errno::MFILE.into());
+        }
+        let mut sockets = letter.descriptors.into_iter().map(Socket::from_descriptor);
+        Ok((sockets.next().ok_or(io::ErrorKind::InvalidData)??, sockets.next().transpose()?))
     }
 
     /// Answers a newcomer's request. Another user learns only who we are.
@@ -140,14 +162,31 @@ impl Port {
     }
 }
 
+fn member(port: u16, is_first: bool) -> io::Result<Socket> {
+    let socket = Socket::open()?;
+    socket.prepare_to_receive()?;
+    net::sockopt::set_socket_reuseport(&socket, true)?;
+    socket.bind(port)?;
+    if is_first {
+        steer_by_slot(&socket, port)?;
+    }
+    Ok(socket)
+}
+
 /// Classic BPF needs no privilege. It sees the UDP payload, and gives 0 for one that is too short.
-fn steer_by_slot(socket: &Socket) -> io::Result<()> {
-    const SLOT_BYTE: u32 = 5;
+fn steer_by_slot(socket: &Socket, port: u16) -> io::Result<()> {
+    /// The top byte of a queue pair or channel number, and the last of an unreliable packet's EIDs.
+    const SLOT_BYTES: (u32, u32) = (5, 51);
     let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, SLOT_BYTE),
+    let (load, give) = (
+        |k| step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, k),
         step(libc::BPF_RET | libc::BPF_A, 0),
-    ];
+    );
+    let unless_zero_skip_two =
+        libc::sock_filter { jf: 2, ..step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 0) };
+    let mut steps =
+        [load(0), unless_zero_skip_two, load(SLOT_BYTES.1), give, load(SLOT_BYTES.0), give];
+    let steps = &mut steps[if port == UB_PORT { 0 } else { 4 }..];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
 }

@@ -1,21 +1,22 @@
 //! A packet as named values.
 
 use anyrdma_protocol::memory::Atomic;
-use anyrdma_protocol::wire::UB_PORT;
 use anyrdma_protocol::wire::roce::{self, Aeth, Bth, Nak, Operation, Packet, Reth, Syndrome};
+use anyrdma_protocol::wire::ub;
 use serde_json::{Map, Value};
 
 use super::file::Frame;
+use super::unified_bus;
 
 pub(super) type Fields = Map<String, Value>;
 
-struct Builder(Fields);
+pub(super) struct Builder(Fields);
 
 /// The fields of a frame, if it is for one of our ports. Those of the contract are always there.
 pub(super) fn describe(frame: &Frame<'_>) -> Option<Fields> {
     let datagram = &frame.datagram;
     let is_roce = datagram.destination_port == roce::PORT;
-    if !is_roce && datagram.destination_port != UB_PORT {
+    if !is_roce && datagram.destination_port != ub::PORT {
         return None;
     }
     let bth = datagram.payload.head().first_chunk().filter(|_| is_roce).map(Bth::parse);
@@ -25,38 +26,44 @@ pub(super) fn describe(frame: &Frame<'_>) -> Option<Fields> {
     fields.put("source", datagram.source.to_string());
     fields.put("destination", datagram.destination.to_string());
     fields.put("source_port", datagram.source_port);
-    fields.put("opcode", bth.map(|bth| bth.opcode.0));
-    fields.put(
-        "name",
-        bth.map_or(if is_roce { "RoCEv2" } else { "UB" }.to_owned(), |bth| bth.opcode.to_string()),
-    );
-    fields.put("dest_qp", bth.map(|bth| bth.dest_qp.get()));
-    fields.put("psn", bth.map(|bth| bth.psn.get()));
+    let bus = (!is_roce).then(|| ub::Packet::parse(datagram));
+    let header = bus.and_then(Result::ok).map(|packet| packet.header);
+    let rtph = header.as_ref().and_then(ub::Header::rtph);
+    let name = bth.map(|bth| bth.opcode.to_string()).or(header.as_ref().map(unified_bus::name));
+    fields.put("opcode", bth.map(|bth| bth.opcode.0).or(header.as_ref().map(ub::Header::opcode)));
+    fields.put("name", name.as_deref().unwrap_or(if is_roce { "RoCEv2" } else { "UB" }));
+    fields.put("dest_qp", bth.map(|bth| bth.dest_qp.get()).or(rtph.map(|rtph| rtph.destination.0)));
+    fields.put("psn", bth.map(|bth| bth.psn).or(rtph.map(|rtph| rtph.psn)).map(|psn| psn.get()));
     if let Some(bth) = bth {
         fields.put("p_key", bth.p_key);
         fields.put("ack_request", bth.ack_request);
         fields.put("solicited", bth.solicited);
     }
     let is_cut = frame.is_cut && datagram.check_length().is_err();
-    match Packet::parse(datagram) {
-        _ if !is_roce => fields.put("problem", "this version does not decode Unified Bus"),
-        Ok(packet) => {
-            fields.operation(packet.header.operation);
-            fields.put("payload", packet.payload.len());
+    let payload = match bus {
+        Some(packet) => {
+            packet.inspect(|packet| fields.unified_bus(packet)).map(|packet| packet.payload)
         }
+        None => Packet::parse(datagram)
+            .inspect(|packet| fields.operation(packet.header.operation))
+            .map(|packet| packet.payload),
+    };
+    match payload {
+        Ok(payload) => fields.put("payload", payload.len()),
         Err(_) if is_cut => fields.put("problem", "cut short by the capture's snap length"),
         Err(malformed) => fields.put("problem", malformed.to_string()),
     }
-    fields.put("icrc_ok", (is_roce && !is_cut).then(|| roce::has_valid_icrc(datagram)));
+    let has_valid_icrc = if is_roce { roce::has_valid_icrc } else { ub::has_valid_icrc };
+    fields.put("icrc_ok", (!is_cut).then(|| has_valid_icrc(datagram)));
     Some(fields.0)
 }
 
 impl Builder {
-    fn put(&mut self, key: &str, value: impl Into<Value>) {
+    pub(super) fn put(&mut self, key: &str, value: impl Into<Value>) {
         self.0.insert(key.to_owned(), value.into());
     }
 
-    fn put_some(&mut self, key: &str, value: Option<u32>) {
+    pub(super) fn put_some(&mut self, key: &str, value: Option<impl Into<Value>>) {
         value.into_iter().for_each(|value| self.put(key, value));
     }
 

@@ -1,7 +1,8 @@
-//! `anyrdma decode`: a line for each RoCEv2 packet of a capture.
+//! `anyrdma decode`: a line for each RoCEv2 or Unified Bus packet of a capture.
 
 mod fields;
 mod file;
+mod unified_bus;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -38,7 +39,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let frames = frames.with_context(|| name.to_string())?;
     if packets == 0 {
         tracing::warn!(
-            "none of the {frames} frames is RoCEv2. XDP hides ours from tcpdump, so record them with --capture"
+            "none of the {frames} frames is RoCEv2 or Unified Bus. XDP hides ours from tcpdump, so record them with --capture"
         );
     }
     Ok(())
@@ -60,13 +61,14 @@ fn as_text(mut fields: Fields) -> String {
         take("destination"),
         take("name")
     );
-    let hidden = ["protocol", "source_port", "opcode", "p_key", "icrc_ok"];
+    let hidden = ["protocol", "source_port", "opcode", "ta_opcode", "p_key", "icrc_ok"];
     for (key, value) in fields.into_iter().filter(|(key, _)| !hidden.contains(&key.as_str())) {
         line += &match (key.as_str(), &value, value.as_u64()) {
             (_, Value::Null | Value::Bool(false), _) => continue,
             (_, Value::Bool(true), _) => format!(" {key}"),
             (
-                "dest_qp" | "source_qp" | "address" | "r_key" | "q_key" | "invalidate" | "syndrome",
+                "dest_qp" | "source_qp" | "address" | "r_key" | "q_key" | "invalidate" | "syndrome"
+                | "source_tpn" | "token" | "notify_address",
                 _,
                 Some(number),
             ) => format!(" {key}={number:#x}"),

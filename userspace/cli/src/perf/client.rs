@@ -5,14 +5,13 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use anyrdma::{
-    Access, Completion, CompletionQueue, Endpoint, QueuePair, Region, RemoteRegion, Request,
-};
+use anyrdma::{Access, Endpoint, Region};
 use hdrhistogram::Histogram;
 
+use super::connection::{Connection, Roce};
 use super::control::{Control, Message};
-use super::plan::RECEIVES;
-use super::report::{Transport, counted};
+use super::report::{counted, retransmits};
+use super::unified_bus::UnifiedBus;
 use super::{Operation, Plan, Report, pattern};
 
 /// The most messages per completion.
@@ -26,22 +25,23 @@ pub(crate) fn measure(
     duration: Duration,
 ) -> Result<Report> {
     let control = Control::new(stream, "server")?;
-    control.report(
-        Client::connect(endpoint, &control, *plan)
+    control.report(match plan.ub {
+        Some(_) => Client::<UnifiedBus>::connect(endpoint, &control, *plan)
             .and_then(|client| client.run(endpoint, duration)),
-    )
+        None => Client::<Roce>::connect(endpoint, &control, *plan)
+            .and_then(|client| client.run(endpoint, duration)),
+    })
 }
 
-struct Client<'a> {
+struct Client<'a, C> {
     plan: Plan,
     control: &'a Control,
-    completions: CompletionQueue,
-    qp: QueuePair,
+    connection: C,
     /// What we send or write.
     source: Region,
     /// What we read, fetch, or get back.
     sink: Region,
-    remote: RemoteRegion,
+
     /// Messages finished.
     messages: u64,
     /// Time with messages in flight, which leaves out the pauses for verification.
@@ -49,16 +49,15 @@ struct Client<'a> {
     round_trips: Histogram<u64>,
 }
 
-impl<'a> Client<'a> {
+impl<'a, C: Connection> Client<'a, C> {
     fn connect(endpoint: &Endpoint, control: &'a Control, plan: Plan) -> Result<Self> {
-        let (domain, completions) = (endpoint.domain(), endpoint.completion_queue(2 * RECEIVES)?);
-        let mut qp = domain.queue_pair(&completions, plan.queue_pair())?;
-        qp.bind(control.local_ip()?)?;
-        control.send(&Message::Hello { plan, address: qp.address().to_string() })?;
+        let domain = endpoint.domain();
+        let mut connection = C::open(endpoint, &domain, &plan, control.local_ip()?)?;
+        control.send(&Message::Hello { plan, address: connection.address() })?;
         let Message::Ready { address, region } = control.receive(plan.patience())? else {
             return Err(control.confused());
         };
-        qp.connect(&address.parse()?)?;
+        connection.connect(&address, Some(&region))?;
         let len = plan.bytes(plan.slots());
         let (source, sink) =
             (domain.region(len, Access::empty())?, domain.region(len, Access::LOCAL_WRITE)?);
@@ -67,11 +66,9 @@ impl<'a> Client<'a> {
         Ok(Self {
             plan,
             control,
-            completions,
-            qp,
+            connection,
             source,
             sink,
-            remote: region.parse()?,
             messages: 0,
             busy: Duration::ZERO,
             round_trips,
@@ -93,41 +90,43 @@ impl<'a> Client<'a> {
             self.prepare(0)?;
             self.pump(u64::MAX, Instant::now() + duration)?;
         }
-        let server_retransmits = self.ask(&Message::Finish { messages: self.messages })?;
+        let (server_retransmits, received) =
+            self.ask(&Message::Finish { messages: self.messages })?;
         let counters = counted(&before, &endpoint.counters());
-        let (messages, seconds) = (self.messages, self.busy.as_secs_f64());
+        let messages = if plan.may_lose() { received } else { self.messages };
+        let seconds = self.busy.as_secs_f64();
         let bytes = messages * u64::from(plan.size);
         let micros = |quantile| self.round_trips.value_at_quantile(quantile) as f64 / 1e3;
         Ok(Report {
             plan,
-            transport: Transport::of(&self.qp)?,
+            transport: self.connection.transport()?,
             messages,
             seconds,
             gbit_per_s: bytes as f64 * 8.0 / 1e9 / seconds,
             msg_per_s: messages as f64 / seconds,
             rtt_us_p50: micros(0.5),
             rtt_us_p99: micros(0.99),
-            retransmits: counters["retransmits"].saturating_add(server_retransmits),
+            retransmits: retransmits(&counters).saturating_add(server_retransmits),
             verified_bytes: if plan.verify { bytes } else { 0 },
             counters,
         })
     }
 
-    /// Returns the server's retransmissions so far.
-    fn ask(&self, request: &Message) -> Result<u64> {
+    /// Returns the server's retransmissions so far, and the SENDs that it has had.
+    fn ask(&self, request: &Message) -> Result<(u64, u64)> {
         self.control.send(request)?;
         match self.control.receive(self.plan.patience())? {
-            Message::Done { retransmits } => Ok(retransmits),
+            Message::Done { retransmits, received } => Ok((retransmits, received)),
             _ => Err(self.control.confused()),
         }
     }
 
     fn prepare(&self, round: u64) -> Result<()> {
         match self.plan.operation {
-            Operation::Write | Operation::Send => {
+            Operation::Write | Operation::Send | Operation::Store => {
                 pattern::fill(&self.source, self.source.len(), round)
             }
-            Operation::Read => drop(self.ask(&Message::Fill { round })?),
+            Operation::Read | Operation::Load => drop(self.ask(&Message::Fill { round })?),
             Operation::Atomic => {}
         }
         Ok(())
@@ -143,13 +142,20 @@ impl<'a> Client<'a> {
             Operation::Atomic => {
                 let results = self.sink.to_vec();
                 let olds = results.as_chunks().0.iter().map(|old| u64::from_ne_bytes(*old));
+                let mut olds: Vec<_> = olds.take(messages as usize).collect();
+                if self.plan.ub.is_some() {
+                    olds.sort_unstable();
+                }
                 ensure!(
-                    olds.take(messages as usize).eq(first..self.messages),
+                    olds.into_iter().eq(first..self.messages),
                     "verification failed: round {round} skipped or repeated an addition"
                 );
                 Ok(())
             }
-            operation if operation == Operation::Read || self.plan.is_ping_pong() => {
+            operation
+                if matches!(operation, Operation::Read | Operation::Load)
+                    || self.plan.is_ping_pong() =>
+            {
                 pattern::check(&self.sink, self.plan.bytes(messages), round)
             }
             _ => self.ask(&Message::Check { round, messages }).map(drop),
@@ -159,10 +165,13 @@ impl<'a> Client<'a> {
     /// Keeps the queue full until message `limit` or time `end`, and lets it drain. At least one
     /// message is sent.
     fn pump(&mut self, limit: u64, end: Instant) -> Result<()> {
+        if self.plan.operation.is_access() {
+            return self.access(limit, end);
+        }
         let depth = u64::from(self.plan.depth());
         // The messages that will complete, and when each was posted.
         let mut signalled = VecDeque::with_capacity(depth as usize);
-        let mut batch = [Completion::default(); 16];
+        let mut finished = Vec::new();
         let (start, first) = (Instant::now(), self.messages);
         let (mut now, mut last_progress, mut posted) = (start, start, first);
         loop {
@@ -170,7 +179,7 @@ impl<'a> Client<'a> {
                 if now < end { limit.min(self.messages + depth) } else { posted.max(first + 1) };
             for nth in posted..due {
                 if self.plan.is_ping_pong() {
-                    self.qp.receive(0, self.sink.slice(self.plan.slot(nth)))?;
+                    self.connection.receive(0, self.sink.slice(self.plan.slot(nth)))?;
                 }
                 // One completion tells of all the messages before it.
                 let completes = nth + 1 == due || nth.is_multiple_of(SIGNAL_INTERVAL);
@@ -184,10 +193,10 @@ impl<'a> Client<'a> {
                 self.busy += now - start;
                 return Ok(());
             }
-            let finished = self.completions.poll(&mut batch)?;
+            finished.clear();
+            self.connection.poll(&mut finished)?;
             now = Instant::now();
-            for completion in finished {
-                self.completions.check(completion)?;
+            for _ in &finished {
                 let (nth, posted_at) =
                     signalled.pop_front().ok_or_else(|| self.control.confused())?;
                 self.round_trips.saturating_record((now - posted_at).as_nanos() as u64);
@@ -200,21 +209,34 @@ impl<'a> Client<'a> {
     }
 
     #[inline]
-    fn post(&self, nth: u64, completes: bool) -> anyrdma::Result<()> {
+    fn post(&mut self, nth: u64, completes: bool) -> Result<()> {
         let slot = self.plan.slot(nth);
-        let remote = self.remote.at(slot.start as u64);
-        let request = match self.plan.operation {
-            Operation::Write => Request::write(self.source.slice(slot), remote),
-            Operation::Read => Request::read(self.sink.slice(slot), remote),
-            Operation::Atomic => Request::fetch_add(self.sink.slice(slot), self.remote, 1),
-            Operation::Send => Request::send(self.source.slice(slot)),
-        };
+        let is_fetch = matches!(self.plan.operation, Operation::Read | Operation::Atomic);
+        let (offset, local) = (slot.start as u64, if is_fetch { &self.sink } else { &self.source });
         // A ping completes when its echo arrives.
-        self.qp.post(if completes && !self.plan.is_ping_pong() {
-            request
-        } else {
-            request.unsignalled()
-        })
+        self.connection.post(local.slice(slot), offset, completes && !self.plan.is_ping_pong())
+    }
+
+    /// Like `pump`, for loads and stores.
+    fn access(&mut self, limit: u64, end: Instant) -> Result<()> {
+        let mut bytes = vec![0; self.plan.size as usize];
+        loop {
+            let offset = self.plan.slot(self.messages).start;
+            if self.plan.verify {
+                self.source.read(offset, &mut bytes);
+            }
+            let start = Instant::now();
+            self.connection.access(&mut bytes, offset as u64)?;
+            let now = Instant::now();
+            if self.plan.verify {
+                self.sink.write(offset, &bytes);
+            }
+            self.round_trips.saturating_record((now - start).as_nanos() as u64);
+            (self.messages, self.busy) = (self.messages + 1, self.busy + (now - start));
+            if self.messages == limit || now >= end {
+                return Ok(());
+            }
+        }
     }
 
     /// The transport notices a peer that stops acknowledging. This notices one that stops serving.

@@ -28,8 +28,12 @@ pub(super) enum Message {
     Check { round: u64, messages: u32 },
     /// From the client: that was all.
     Finish { messages: u64 },
-    /// From the server, for each of the three above.
-    Done { retransmits: u64 },
+    /// From the server, for each of the three above, with the SENDs that it has had.
+    Done {
+        retransmits: u64,
+        #[serde(default)]
+        received: u64,
+    },
     /// From either end, as its last word.
     Failed { reason: String },
 }

@@ -3,11 +3,13 @@
 //! The two ends agree on a [`Plan`] over TCP, and then move data by RDMA alone.
 
 mod client;
+mod connection;
 mod control;
 mod pattern;
 mod plan;
 mod report;
 mod server;
+mod unified_bus;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
@@ -23,6 +25,7 @@ pub(crate) use control::dial;
 pub(crate) use plan::{Operation, Plan};
 pub(crate) use report::Report;
 pub(crate) use server::Session;
+pub(crate) use unified_bus::Axes;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,9 +50,9 @@ enum Role {
     Send(Run),
     /// Fetch-and-add on the server's memory
     Atomic(Run),
-    #[command(hide = true)]
+    /// Load from the server's memory, over Unified Bus, one at a time
     Load(Run),
-    #[command(hide = true)]
+    /// Store to the server's memory, over Unified Bus, one at a time
     Store(Run),
 }
 
@@ -60,7 +63,7 @@ struct Run {
     /// Measure latency, with one message at a time
     #[arg(long)]
     lat: bool,
-    /// Bytes per message, such as 4096 or 64K [default: 64K, or 64 with --lat]
+    /// Bytes per message, such as 4096 or 64K [default: 64K, or 64 with --lat and for load and store]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     size: Option<u32>,
     /// How long to go on starting messages
@@ -69,40 +72,46 @@ struct Run {
     /// Give every message its own content, and check every byte
     #[arg(long)]
     verify: bool,
-    /// The protocol
-    #[arg(long, value_enum, default_value = "roce")]
-    protocol: Protocol,
+    /// The protocol [default: roce, or ub for load and store]
+    #[arg(long, value_enum)]
+    protocol: Option<Protocol>,
+    #[command(flatten)]
+    axes: Axes,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Protocol {
     Roce,
-    #[value(hide = true)]
     Ub,
 }
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let config = args.endpoint.resolve()?;
-    let no_ub = || {
-        Usage("this version has no Unified Bus, which load, store and --protocol ub need; use write, read, send or atomic over roce".to_owned())
-    };
     let (operation, run) = match &args.role {
         Role::Serve => return serve(&config, args.port, json),
         Role::Write(run) => (Operation::Write, run),
         Role::Read(run) => (Operation::Read, run),
         Role::Send(run) => (Operation::Send, run),
         Role::Atomic(run) => (Operation::Atomic, run),
-        Role::Load(_) | Role::Store(_) => bail!(no_ub()),
+        Role::Load(run) => (Operation::Load, run),
+        Role::Store(run) => (Operation::Store, run),
     };
-    if run.protocol == Protocol::Ub {
-        bail!(no_ub());
+    let is_ub = run.protocol.map_or(operation.is_access(), |protocol| protocol == Protocol::Ub);
+    if !is_ub && run.axes != Axes::default() {
+        bail!(Usage("--mode, --order, --fence and --in-order need --protocol ub".to_owned()));
     }
-    let usual_size = match (operation, run.lat) {
-        (Operation::Atomic, _) => 8,
-        (_, true) => 64,
-        (_, false) => 64 << 10,
+    let usual_size = match operation {
+        Operation::Atomic => 8,
+        _ if run.lat || operation.is_access() || run.axes.mode == unified_bus::Mode::Uno => 64,
+        _ => 64 << 10,
     };
-    let plan = Plan::new(operation, run.size.unwrap_or(usual_size), run.lat, run.verify)?;
+    let plan = Plan::new(
+        operation,
+        run.size.unwrap_or(usual_size),
+        run.lat,
+        run.verify,
+        is_ub.then_some(run.axes),
+    )?;
     let peer = run.peer_ip.to_canonical();
     let endpoint = Endpoint::open_toward(&config, peer)?;
     let report = measure(&endpoint, dial(SocketAddr::new(peer, args.port))?, &plan, run.seconds)?;
@@ -110,7 +119,8 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         return output::json(&report);
     }
     output::line(format!(
-        "RoCEv2 to {peer} on {}: {}\n\n{}\n{report}",
+        "{} to {peer} on {}: {}\n\n{}\n{report}",
+        plan.ub.map_or("RoCEv2".to_owned(), |axes| format!("Unified Bus ({axes})")),
         endpoint.interface(),
         report.transport,
         Report::HEADING

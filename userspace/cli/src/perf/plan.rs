@@ -3,14 +3,15 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyrdma::{QpOptions, limits};
+use anyrdma::{limits, ub};
 use serde::{Deserialize, Serialize};
 
+use super::unified_bus::{Axes, Mode};
 use crate::Usage;
 
 /// The most data in flight, and in one verified round, unless a single message is larger.
 const WORKING_SET: u32 = 4 << 20;
-const MAX_DEPTH: u32 = 256;
+pub(super) const MAX_DEPTH: u32 = 256;
 const MAX_SLOTS: u32 = 4096;
 /// Far more receives than the sender has in flight, so that it never finds none.
 pub(super) const RECEIVES: u32 = 4 * MAX_DEPTH;
@@ -22,6 +23,15 @@ pub(crate) enum Operation {
     Read,
     Send,
     Atomic,
+    Load,
+    Store,
+}
+
+impl Operation {
+    /// Whether it is one of Unified Bus's two that block.
+    pub(super) fn is_access(self) -> bool {
+        matches!(self, Self::Load | Self::Store)
+    }
 }
 
 impl fmt::Display for Operation {
@@ -36,6 +46,9 @@ pub(crate) struct Plan {
     pub(super) size: u32,
     pub(super) latency: bool,
     pub(super) verify: bool,
+    /// Without them it runs over RoCE.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) ub: Option<Axes>,
 }
 
 impl Plan {
@@ -44,8 +57,9 @@ impl Plan {
         size: u32,
         latency: bool,
         verify: bool,
+        ub: Option<Axes>,
     ) -> Result<Self, Usage> {
-        let plan = Self { operation, size, latency, verify };
+        let plan = Self { operation, size, latency: latency || operation.is_access(), verify, ub };
         plan.check().map(|()| plan)
     }
 
@@ -57,8 +71,21 @@ impl Plan {
             (_, size) if size > limits::MESSAGE => {
                 Err(Usage("a message holds at most 2 GiB; lower --size".to_owned()))
             }
-            _ => Ok(()),
+            (operation, _) if operation.is_access() && self.ub.is_none() => {
+                Err(Usage(format!("only Unified Bus has {operation}; leave out --protocol")))
+            }
+            (operation, size) if operation.is_access() && size > ub::limits::ACCESS => Err(Usage(
+                format!("a {operation} moves at most {} bytes; lower --size", ub::limits::ACCESS),
+            )),
+            _ => self
+                .ub
+                .and_then(|axes| axes.problem(self))
+                .map_or(Ok(()), |problem| Err(Usage(problem.to_owned()))),
         }
+    }
+
+    pub(super) fn may_lose(&self) -> bool {
+        self.ub.is_some_and(|axes| axes.mode == Mode::Uno)
     }
 
     pub(super) fn is_ping_pong(&self) -> bool {
@@ -92,11 +119,5 @@ impl Plan {
     /// How long the other end may stay silent, given that it may be filling or checking a message.
     pub(super) fn patience(&self) -> Duration {
         Duration::from_secs(5 + u64::from(self.size >> 25))
-    }
-
-    pub(super) fn queue_pair(&self) -> QpOptions {
-        let mut options = QpOptions::default();
-        (options.send_depth, options.receive_depth, options.segments) = (MAX_DEPTH, RECEIVES, 1);
-        options
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyrdma::{Counters, LinkKind, QueuePair};
+use anyrdma::{Counters, LinkKind, Mtu};
 use serde::Serialize;
 
 use super::Plan;
@@ -20,13 +20,9 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub(super) fn of(qp: &QueuePair) -> anyhow::Result<Self> {
-        let (kind, mtu) = qp
-            .link()
-            .zip(qp.status()?.mtu)
-            .ok_or_else(|| anyhow::anyhow!("the queue pair is not connected"))?;
+    pub(super) fn new(protocol: &'static str, kind: LinkKind, mtu: Mtu) -> Self {
         let xdp_mode = if let LinkKind::Xdp(mode) = kind { Some(mode.name()) } else { None };
-        Ok(Self { protocol: "roce", link: kind.name(), xdp_mode, mtu: mtu.bytes(), kind })
+        Self { protocol, link: kind.name(), xdp_mode, mtu: mtu.bytes(), kind }
     }
 }
 
@@ -43,6 +39,11 @@ pub(super) fn counted(before: &Counters, after: &Counters) -> BTreeMap<&'static 
         .zip(before.iter())
         .map(|((name, after), (_, before))| (name, after - before))
         .collect()
+}
+
+/// The packets that either protocol has sent again.
+pub(super) fn retransmits(counters: &BTreeMap<&'static str, u64>) -> u64 {
+    counters["retransmits"] + counters["ub_retransmits"]
 }
 
 /// The client's results.
@@ -70,7 +71,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
-            plan: Plan { operation, size, latency, .. },
+            plan: Plan { operation, size, latency, ub, .. },
             gbit_per_s,
             msg_per_s,
             rtt_us_p50,
@@ -79,7 +80,11 @@ impl fmt::Display for Report {
             verified_bytes,
             ..
         } = self;
-        let name = format!("{operation}{}", if *latency { " --lat" } else { "" });
+        let protocol = if ub.is_some() { "ub " } else { "" };
+        let name = format!(
+            "{protocol}{operation}{}",
+            if *latency && !operation.is_access() { " --lat" } else { "" }
+        );
         // A long size may run into the space that a short name leaves.
         let size = format!("{size:>width$}", width = 21 - name.len());
         write!(

@@ -4,13 +4,13 @@ use std::net::{IpAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use anyrdma::{
-    Access, Completion, CompletionQueue, Counters, Endpoint, QueuePair, Region, Request,
-};
+use anyrdma::{Access, Counters, Endpoint};
 
+use super::connection::{Connection, Finished, Roce};
 use super::control::{Control, Message};
 use super::plan::RECEIVES;
-use super::report::{Summary, Transport, counted};
+use super::report::{Summary, counted, retransmits};
+use super::unified_bus::UnifiedBus;
 use super::{Operation, Plan, pattern};
 
 /// A client says hello as soon as it has connected.
@@ -47,53 +47,56 @@ impl Session {
     }
 
     pub(crate) fn serve(self, endpoint: &Endpoint) -> Result<Summary> {
-        self.control.report(Server::connect(endpoint, &self).and_then(Server::run))
+        self.control.report(match self.plan.ub {
+            Some(_) => Server::<UnifiedBus>::connect(endpoint, &self).and_then(Server::run),
+            None => Server::<Roce>::connect(endpoint, &self).and_then(Server::run),
+        })
     }
 }
 
-struct Server<'a> {
+struct Server<'a, C: Connection> {
     endpoint: &'a Endpoint,
     control: &'a Control,
     plan: Plan,
     before: Counters,
-    completions: CompletionQueue,
-    qp: QueuePair,
-    memory: Region,
+    connection: C,
+    memory: C::Exposed,
+    finished: Vec<Finished>,
+    /// For each message of this round that took another's buffer: where it is, and where it belongs.
+    displaced: Vec<(usize, usize)>,
     received: u64,
     verified_bytes: u64,
 }
 
-impl<'a> Server<'a> {
+impl<'a, C: Connection> Server<'a, C> {
     fn connect(endpoint: &'a Endpoint, session: &'a Session) -> Result<Self> {
         let Session { control, plan, address } = session;
-        let (domain, completions) = (endpoint.domain(), endpoint.completion_queue(2 * RECEIVES)?);
+        let domain = endpoint.domain();
         let access = match plan.operation {
-            Operation::Write => Access::REMOTE_WRITE,
-            Operation::Read => Access::REMOTE_READ,
+            Operation::Write | Operation::Store => Access::REMOTE_WRITE,
+            Operation::Read | Operation::Load => Access::REMOTE_READ,
             Operation::Atomic => Access::REMOTE_ATOMIC,
             Operation::Send => Access::LOCAL_WRITE,
         };
-        let memory = domain.region(plan.bytes(plan.slots()), access)?;
-        let mut qp = domain.queue_pair(&completions, plan.queue_pair())?;
-        qp.bind(control.local_ip()?)?;
-        qp.connect(&address.parse()?)?;
+        let mut connection = C::open(endpoint, &domain, plan, control.local_ip()?)?;
+        let (memory, region) =
+            connection.expose(domain.region(plan.bytes(plan.slots()), access)?)?;
+        connection.connect(address, None)?;
         if plan.operation == Operation::Send {
             (0..RECEIVES.into())
-                .try_for_each(|nth| qp.receive(nth, memory.slice(plan.slot(nth))))?;
+                .try_for_each(|nth| connection.receive(nth, memory.slice(plan.slot(nth))))?;
         }
         let before = endpoint.counters();
-        control.send(&Message::Ready {
-            address: qp.address().to_string(),
-            region: memory.remote().to_string(),
-        })?;
+        control.send(&Message::Ready { address: connection.address(), region })?;
         Ok(Self {
             endpoint,
             control,
             plan: *plan,
             before,
-            completions,
-            qp,
+            connection,
             memory,
+            finished: Vec::new(),
+            displaced: Vec::new(),
             received: 0,
             verified_bytes: 0,
         })
@@ -116,8 +119,9 @@ impl<'a> Server<'a> {
             idle_polls = idle_polls.wrapping_add(1);
             if idle_polls.is_multiple_of(64) && checked_at.elapsed() > CHECK_INTERVAL {
                 checked_at = Instant::now();
-                self.qp.check()?;
-                let packets = self.endpoint.counters().transport.rx_packets;
+                self.connection.check()?;
+                let Counters { transport, ub, .. } = self.endpoint.counters();
+                let packets = transport.rx_packets + ub.ub_rx_packets;
                 if std::mem::replace(&mut packets_then, packets) != packets {
                     heard_at = Instant::now();
                 }
@@ -132,26 +136,44 @@ impl<'a> Server<'a> {
     /// Drives the endpoint, and returns whether any SEND came.
     #[inline]
     fn take_messages(&mut self) -> Result<bool> {
-        let mut batch = [Completion::default(); 8];
-        let finished = self.completions.poll(&mut batch)?;
-        for completion in finished {
-            self.completions.check(completion)?;
-            let is_next = (completion.id, completion.len) == (self.received, self.plan.size);
+        self.finished.clear();
+        self.connection.poll(&mut self.finished)?;
+        for &Finished { id, len, origin } in &self.finished {
+            let (slot, last_slot) =
+                (self.plan.slot(id), self.plan.bytes(self.plan.slots() - 1) as u64);
+            let is_next = len == self.plan.size
+                && origin.map_or(id == self.received, |origin| origin <= last_slot);
             ensure!(
                 is_next,
                 "verification failed: message {} is out of order, or has the wrong length",
                 self.received
             );
             if self.plan.latency {
-                self.qp.post(
-                    Request::send(self.memory.slice(self.plan.slot(self.received))).unsignalled(),
-                )?;
+                self.connection.post(self.memory.slice(slot.clone()), slot.start as u64, false)?;
+            } else if self.plan.verify && self.displaced.len() < self.plan.slots() as usize {
+                self.displaced.extend(
+                    origin
+                        .map(|origin| (slot.start, origin as usize))
+                        .filter(|(at, home)| at != home),
+                );
             }
             let later = self.received + u64::from(RECEIVES);
-            self.qp.receive(later, self.memory.slice(self.plan.slot(later)))?;
+            self.connection.receive(later, self.memory.slice(self.plan.slot(later)))?;
             self.received += 1;
         }
-        Ok(!finished.is_empty())
+        Ok(!self.finished.is_empty())
+    }
+
+    /// Moves each message of the round to the buffer that has its place in the sender's.
+    fn put_in_order(&mut self) -> Result<()> {
+        while self.take_messages()? {}
+        if !self.displaced.is_empty() {
+            let (bytes, size) = (self.memory.to_vec(), self.plan.size as usize);
+            self.displaced
+                .drain(..)
+                .for_each(|(at, home)| self.memory.write(home, &bytes[at..][..size]));
+        }
+        Ok(())
     }
 
     /// Does what the client asks, and returns the summary if that was to finish.
@@ -160,6 +182,7 @@ impl<'a> Server<'a> {
         match request {
             Message::Fill { round } => pattern::fill(&self.memory, self.memory.len(), round),
             Message::Check { round, messages } if messages <= self.plan.slots() => {
+                self.put_in_order()?;
                 pattern::check(&self.memory, self.plan.bytes(messages), round)?;
                 self.verified_bytes += self.plan.bytes(messages) as u64;
             }
@@ -167,10 +190,10 @@ impl<'a> Server<'a> {
             _ => return Err(self.control.confused()),
         }
         let counters = counted(&self.before, &self.endpoint.counters());
-        let retransmits = counters["retransmits"];
-        self.control.send(&Message::Done { retransmits })?;
+        let retransmits = retransmits(&counters);
+        self.control.send(&Message::Done { retransmits, received: self.received })?;
         let Some(messages) = finished else { return Ok(None) };
-        let transport = Transport::of(&self.qp)?;
+        let transport = self.connection.transport()?;
         Ok(Some(Summary {
             plan: self.plan,
             transport,
@@ -191,12 +214,12 @@ impl<'a> Server<'a> {
                 self.memory.read(0, &mut sum);
                 u64::from_ne_bytes(sum)
             }
-            Operation::Write | Operation::Read => messages,
+            _ => messages,
         };
         ensure!(
-            counted == messages,
+            counted == messages || self.plan.may_lose(),
             "verification failed: {messages} messages completed, but {counted} took effect"
         );
-        Ok(messages)
+        Ok(counted)
     }
 }

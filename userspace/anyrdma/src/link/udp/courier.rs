@@ -55,7 +55,13 @@ impl Courier {
         capture.record((&*frame).into());
         let headers =
             Headers { source, destination, traffic_class: 0, hop_limit: 0, segment: PACKET_LEN };
-        let send = || self.socket.send(&frame[envelope.header_len()..], &headers, self.scope);
+        let send = || {
+            self.socket.send(
+                &frame[envelope.header_len()..],
+                &headers,
+                (anyrdma_protocol::wire::roce::PORT, self.scope),
+            )
+        };
         // The first failure may be the report of an earlier message's.
         match send().or_else(|_| send()).map_err(|error| Errno::from_io_error(&error)) {
             Err(Some(Errno::PERM)) => Err(Cause::Prohibited),

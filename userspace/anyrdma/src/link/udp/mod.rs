@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
-use anyrdma_protocol::roce::Transmit;
+use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Inlet, Link, LinkCounters, LinkKind};
+use super::{Inlet, Link, LinkCounters, LinkKind, Packet};
 use crate::capture::Capture;
+use crate::share::Sockets;
 use transmitter::Transmitter;
 
 pub(crate) use courier::Courier;
@@ -25,19 +26,55 @@ pub(crate) use socket::{Socket, set_option};
 
 /// A larger window adds only delay, at the speeds that sockets reach.
 const MAX_WINDOW_BYTES: u32 = 1 << 20;
-/// Beside `xdp`, a socket that has had no traffic for the first time is read once per the second.
+/// Beside `xdp` or another socket, one that has had no traffic for the first time is read once per the second.
 const QUIET: (Duration, Duration) = (Duration::from_millis(100), Duration::from_micros(100));
 
 pub(crate) struct UdpLink {
-    receiver: Receiver,
+    roce: Inbound,
+    /// It is read only once Unified Bus has been started.
+    ub: Option<Inbound>,
     transmitter: Transmitter,
     max_window: u32,
-    /// What the socket had dropped for its earlier owners.
-    earlier_drops: u64,
     /// Whether another link carries most traffic, whose polls should not pay for a system call.
     is_secondary: bool,
+}
+
+/// The socket of one protocol.
+struct Inbound {
+    receiver: Receiver,
+    /// What the socket had dropped for its earlier owners.
+    earlier_drops: u64,
+    /// Whether we have sent something since the last read, to which an answer may come.
+    has_sent: bool,
     last_traffic: Instant,
     last_read: Instant,
+}
+
+impl Inbound {
+    fn new(socket: Socket, reframer: Reframer) -> Self {
+        let mut receiver = Receiver::new(socket, reframer);
+        receiver.discard_all();
+        let (earlier_drops, never) = (receiver.socket.drops(), Instant::ZERO);
+        Self { receiver, earlier_drops, has_sent: false, last_traffic: never, last_read: never }
+    }
+
+    #[inline]
+    fn receive(&mut self, inlet: &mut Inlet<'_>, has_rival: bool) -> usize {
+        let now = inlet.now;
+        if std::mem::take(&mut self.has_sent) {
+            self.last_traffic = now;
+        }
+        let is_quiet = now - self.last_traffic > QUIET.0 && now - self.last_read < QUIET.1;
+        if has_rival && is_quiet && inlet.will_return {
+            return 0;
+        }
+        self.last_read = now;
+        let count = self.receiver.receive(inlet);
+        if count > 0 {
+            self.last_traffic = now;
+        }
+        count
+    }
 }
 
 /// What a link needs to know of its endpoint.
@@ -51,30 +88,30 @@ pub(crate) struct Setup {
 impl UdpLink {
     /// Also returns what connection management needs: a reader of the common socket, and a sender.
     pub(crate) fn open(
-        common: Socket,
-        own: Socket,
+        Sockets { common, own, ub }: Sockets,
         setup: &Setup,
     ) -> io::Result<(Self, Receiver, Courier)> {
         common.size_receive_buffer(None)?;
         let granted = own.size_receive_buffer(setup.buffer)? as u32;
         // The kernel charges a packet that comes alone a power of two, and its own record of it.
         let charge = (setup.mtu.bytes() + 512).next_power_of_two() + 256;
-        let mut receiver = Receiver::new(own);
-        receiver.discard_all();
+        ub.iter().try_for_each(|socket| socket.size_receive_buffer(setup.buffer).map(drop))?;
         let link = Self {
-            earlier_drops: receiver.socket.drops(),
-            receiver,
+            roce: Inbound::new(own, Reframer::default()),
+            ub: ub.map(|socket| Inbound::new(socket, Reframer::for_ub())),
             transmitter: Transmitter::open(setup.interface)?,
             max_window: (granted / charge).clamp(2, MAX_WINDOW_BYTES / setup.mtu.bytes()),
             is_secondary: setup.is_secondary,
-            last_traffic: Instant::ZERO,
-            last_read: Instant::ZERO,
         };
         tracing::debug!(
             "the receive buffer has {granted} bytes, for a window of {} packets",
             link.max_window
         );
-        Ok((link, Receiver::new(common), Courier::open(setup.interface)?))
+        Ok((link, Receiver::new(common, Reframer::default()), Courier::open(setup.interface)?))
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = &Inbound> {
+        std::iter::once(&self.roce).chain(&self.ub)
     }
 }
 
@@ -93,21 +130,17 @@ impl Link for UdpLink {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.receiver.descriptor()]
+        self.sockets().map(|inbound| inbound.receiver.descriptor()).collect()
+    }
+
+    fn carries_ub(&self) -> bool {
+        self.ub.is_some()
     }
 
     fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
-        let now = inlet.now;
-        let is_quiet = now - self.last_traffic > QUIET.0 && now - self.last_read < QUIET.1;
-        if self.is_secondary && is_quiet && inlet.will_return {
-            return 0;
-        }
-        self.last_read = now;
-        let count = self.receiver.receive(inlet);
-        if count > 0 {
-            self.last_traffic = now;
-        }
-        count
+        let ub = self.ub.as_mut().filter(|_| inlet.ub.is_some());
+        self.roce.receive(inlet, self.is_secondary || ub.is_some())
+            + ub.map_or(0, |ub| ub.receive(inlet, true))
     }
 
     fn has_room(&self) -> bool {
@@ -117,15 +150,18 @@ impl Link for UdpLink {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: &Transmit<'_>,
+        packet: Packet<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
+        match (packet, &mut self.ub) {
+            (Packet::Ub(_), Some(ub)) => ub.has_sent = true,
+            _ => self.roce.has_sent = true,
+        }
         self.transmitter.stage(envelope, packet, capture)
     }
 
     fn flush(&mut self, now: Instant) {
         if self.transmitter.has_backlog() {
-            self.last_traffic = now;
             self.transmitter.flush(now);
         }
     }
@@ -135,8 +171,9 @@ impl Link for UdpLink {
     }
 
     fn count(&self, counters: &mut LinkCounters) {
-        counters.dropped_socket_full +=
-            self.receiver.socket.drops().saturating_sub(self.earlier_drops);
+        for Inbound { receiver, earlier_drops, .. } in self.sockets() {
+            counters.dropped_socket_full += receiver.socket.drops().saturating_sub(*earlier_drops);
+        }
         counters.dropped_link_stalled += self.transmitter.stalled;
         counters.dropped_send_refused += self.transmitter.refused;
     }

@@ -1,7 +1,7 @@
 //! Reads a socket, and turns each segment back into the frame that it came in.
 
+use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::Reframer;
 
 use super::Socket;
 use crate::link::{Inlet, RECEIVE_BATCH};
@@ -16,9 +16,9 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn new(socket: Socket) -> Self {
+    pub(super) fn new(socket: Socket, reframer: Reframer) -> Self {
         let buffer = vec![0; HEADROOM + usize::from(u16::MAX)].into();
-        Self { socket, buffer, reframer: Reframer::default() }
+        Self { socket, buffer, reframer }
     }
 
     pub(crate) fn descriptor(&self) -> std::os::fd::RawFd {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::{io, mem, ptr};
 
 use anyrdma_protocol::wire::cm::gid;
-use anyrdma_protocol::wire::roce::PORT;
+
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
@@ -139,12 +139,17 @@ impl Socket {
         figures[8].into()
     }
 
-    /// Sends to port 4791. A link-local destination is on the interface with index `scope`.
+    /// Sends to `port`. A link-local destination is on the interface with index `scope`.
     #[inline]
-    pub(super) fn send(&self, bytes: &[u8], headers: &Headers, scope: u32) -> io::Result<()> {
+    pub(super) fn send(
+        &self,
+        bytes: &[u8],
+        headers: &Headers,
+        (port, scope): (u16, u32),
+    ) -> io::Result<()> {
         let to = SocketAddrAny::from(match headers.destination {
-            ip if self.is_dual_stack => SocketAddrV6::new(gid(ip), PORT, 0, scope).into(),
-            ip => SocketAddr::new(ip, PORT),
+            ip if self.is_dual_stack => SocketAddrV6::new(gid(ip), port, 0, scope).into(),
+            ip => SocketAddr::new(ip, port),
         });
         let (mut control, mut used) = (Control([0; _]), 0);
         let (level, class, hops) = match headers.source {

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
-use anyrdma_protocol::roce::Transmit;
+
 use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::{Mtu, Outgoing};
+use anyrdma_protocol::wire::roce::Mtu;
+use anyrdma_protocol::wire::ub;
 use rustix::io::Errno;
 
 use super::socket::{Headers, Socket};
 use crate::capture::Capture;
-use crate::memory::HostMemory;
+use crate::link::{Outline, Packet};
 
 /// Each costs a descriptor, and paths share them.
 const SOURCE_PORTS: usize = 8;
@@ -25,13 +26,14 @@ const MAX_BURSTS: usize = 256;
 /// The ICRC covers headers that we do not send. They are built over the bytes before a packet.
 const HEADROOM: usize = Envelope::MAX_LEN;
 const BUFFER: usize = 256 << 10;
-const MAX_PACKET: usize = (Mtu::MAX.bytes() + Mtu::OVERHEAD) as usize;
+const MAX_PACKET: usize = (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 /// A socket that takes nothing for this long has filled up with packets for a dead neighbour.
 const STALL_TIMEOUT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 struct Burst {
     socket: usize,
+    port: u16,
     /// A burst stays whole up to the receiving socket, so it must be for one process.
     slot: u8,
     headers: Headers,
@@ -91,17 +93,18 @@ impl Transmitter {
     pub(super) fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: &Transmit<'_>,
+        packet: Packet<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
-        let (start, len) = (self.used, outgoing.frame_len() - envelope.header_len());
-        let ((source, destination), traffic_class) = (envelope.addresses(), packet.traffic_class);
+        let Outline { port, slot, path, traffic_class, frame_len } = packet.outline(envelope);
+        let (start, len) = (self.used, frame_len - envelope.header_len());
+        let (source, destination) = envelope.addresses();
         // GRO would join packets for two processes again, unless some header field tells them apart.
-        let slot = packet.header.bth.dest_qp.slot();
+
         let hop_limit = slot.saturating_add(64);
         let alone = Burst {
-            socket: usize::from(packet.path.0) % SOURCE_PORTS,
+            socket: usize::from(path.0) % SOURCE_PORTS,
+            port,
             slot,
             headers: Headers { source, destination, traffic_class, hop_limit, segment: len },
             start,
@@ -112,15 +115,14 @@ impl Transmitter {
             .bursts
             .back_mut()
             .filter(|last| last.segments < self.max_segments && last.takes(&alone));
-        let outgoing = outgoing.with_ip_id(joined.as_ref().map_or(0, |last| last.segments));
+        let ip_id = joined.as_ref().map_or(0, |last| last.segments);
         let marking = Marking { source_port: self.sockets[alone.socket].1, traffic_class };
 
         let mut covered = [0; HEADROOM];
         covered.copy_from_slice(&self.buffer[start - HEADROOM..start]);
         let mut frame =
             ChunksMut::from(&mut self.buffer[start - envelope.header_len()..start + len]);
-        let mut payload = packet.payload;
-        let built = outgoing.emit(&mut frame, marking, |part| payload.read(&HostMemory, part));
+        let built = packet.emit(envelope, ip_id, marking, &mut frame);
         if built.is_ok() {
             capture.record(frame.as_chunks());
         }
@@ -139,7 +141,8 @@ impl Transmitter {
     pub(super) fn flush(&mut self, now: Instant) {
         while let Some(&burst) = self.bursts.front() {
             let bytes = &self.buffer[burst.start..][..burst.len];
-            match self.sockets[burst.socket].0.send(bytes, &burst.headers, self.scope) {
+            match self.sockets[burst.socket].0.send(bytes, &burst.headers, (burst.port, self.scope))
+            {
                 Ok(()) => self.stuck_since[burst.socket] = None,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     if now - *self.stuck_since[burst.socket].get_or_insert(now) < STALL_TIMEOUT {
@@ -167,7 +170,9 @@ impl Transmitter {
             self.max_segments = 1;
         } else if std::mem::replace(&mut self.last_error, errno) != errno {
             let advice = match errno {
-                Some(Errno::PERM) => "let UDP port 4791 out through this host's firewall",
+                Some(Errno::PERM) => {
+                    &format!("let UDP port {} out through this host's firewall", burst.port)
+                }
                 Some(Errno::MSGSIZE) => {
                     "an MTU on the way is too small: raise it, or lower the mtu setting at both ends"
                 }
@@ -183,8 +188,8 @@ impl Burst {
     #[inline]
     fn takes(&self, next: &Self) -> bool {
         let segment = self.headers.segment;
-        (self.socket, self.slot, self.headers)
-            == (next.socket, next.slot, Headers { segment, ..next.headers })
+        (self.socket, self.port, self.slot, self.headers)
+            == (next.socket, next.port, next.slot, Headers { segment, ..next.headers })
             && self.len == segment * usize::from(self.segments)
             && next.len <= segment
             && self.len + next.len <= MAX_BURST_BYTES

@@ -10,13 +10,12 @@ use std::os::fd::RawFd;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
-use anyrdma_protocol::roce::Transmit;
-use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::Outgoing;
 
-use super::{Inlet, Link, LinkCounters, LinkKind};
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+
+use super::{Inlet, Link, LinkCounters, LinkKind, Outline, Packet};
 use crate::capture::Capture;
-use crate::memory::HostMemory;
+
 use crate::share::name::Mailbox;
 use program::Program;
 use receiver::Receiver;
@@ -99,17 +98,13 @@ impl Link for XdpLink {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: &Transmit<'_>,
+        packet: Packet<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        let outgoing = Outgoing::new(envelope, &packet.header, packet.payload.len());
-        let marking = Marking {
-            source_port: self.first_port + u16::from(packet.path.0),
-            traffic_class: packet.traffic_class,
-        };
-        let mut payload = packet.payload;
-        self.transmitter.stage(outgoing.frame_len(), |frame| {
-            outgoing.emit(frame, marking, |part| payload.read(&HostMemory, part))?;
+        let Outline { path, traffic_class, frame_len, .. } = packet.outline(envelope);
+        let marking = Marking { source_port: self.first_port + u16::from(path.0), traffic_class };
+        self.transmitter.stage(frame_len, |frame| {
+            packet.emit(envelope, 0, marking, frame)?;
             capture.record(frame.as_chunks());
             Ok(())
         })

@@ -4,7 +4,7 @@
 //! between the right ICRC and the one for a guessed ID, run backwards to the ID's place, is the
 //! error of the guess. If that is wider than the ID's 16 bits, the packet is damaged.
 
-use super::{Bth, PORT, icrc};
+use super::seal::{ICRC_LEN, Seal};
 use crate::wire::envelope::{IP, IPV4_ID};
 use crate::wire::ip::{Envelope, Marking};
 
@@ -14,14 +14,26 @@ const ONE: u32 = 1 << 31;
 /// x^-1, since x times this is the polynomial without its constant term.
 const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 
-/// Rebuilds the frames of the datagrams from one socket.
-#[derive(Debug, Default)]
+/// Rebuilds the frames of the datagrams from one socket, by default RoCEv2's.
+#[derive(Debug)]
 pub struct Reframer {
+    seal: Seal,
     /// The last distance that was run backwards, in bytes, and the factor that does so.
     rewind: Option<(usize, u32)>,
 }
 
+impl Default for Reframer {
+    fn default() -> Self {
+        Self { seal: Seal::ROCE, rewind: None }
+    }
+}
+
 impl Reframer {
+    /// One for Unified Bus.
+    pub fn for_ub() -> Self {
+        Self { seal: Seal::UB, rewind: None }
+    }
+
     /// `frame` is a UDP payload behind [`header_len`](Envelope::header_len) spare bytes, which
     /// get the headers. Returns the IPv4 ID that makes the ICRC right, or `None` if none does.
     ///
@@ -38,7 +50,7 @@ impl Reframer {
         if len < envelope.header_len() {
             return None;
         }
-        envelope.emit_masked(frame, len, marking.source_port, PORT);
+        envelope.emit_masked(frame, len, marking.source_port, self.seal.port);
         envelope.set_id(frame, guess);
         let id = self.find_id(envelope, frame, guess);
         envelope.set_id(frame, id.unwrap_or(guess));
@@ -48,11 +60,11 @@ impl Reframer {
 
     #[inline]
     fn find_id(&mut self, envelope: &Envelope, frame: &mut [u8], guess: u16) -> Option<u16> {
-        let (body, &mut sealed) = frame.split_last_chunk_mut::<{ icrc::LEN }>()?;
-        let variant = envelope.header_len() + Bth::VARIANT_BYTE;
-        let unmasked = std::mem::replace(body.get_mut(variant)?, 0xFF);
-        let computed = icrc::compute(std::iter::once(&body[IP..]));
-        body[variant] = unmasked;
+        let (body, &mut sealed) = frame.split_last_chunk_mut::<ICRC_LEN>()?;
+        let transport = envelope.header_len();
+        let unmasked = self.seal.swap_variant(body.get_mut(transport..)?, 0xFF);
+        let computed = self.seal.compute(std::iter::once(&body[IP..]));
+        self.seal.swap_variant(&mut body[transport..], unmasked);
         let difference = u32::from_le_bytes(computed) ^ u32::from_le_bytes(sealed);
         if difference == 0 {
             return Some(guess);

@@ -1,0 +1,211 @@
+//! The transport layer: channels, each a two-way pipe that all jetties between two endpoints share.
+//!
+//! This file has one channel's life. `setup` starts it, and `table` has them all.
+
+mod outbox;
+mod receiver;
+mod sender;
+mod setup;
+mod table;
+
+use std::time::Duration;
+
+use super::initiator::Initiators;
+use super::port::Step;
+use super::shared::Context;
+use super::target::Targets;
+use super::{Eid, Outlet, PeerId, Route, Status, Transmit};
+use crate::Instant;
+use crate::memory::{Fault, Memory, Source};
+use crate::multipath::PathId;
+use crate::wire::roce::Psn;
+use crate::wire::ub::{Header, Packet, Rtph, Tpn};
+use receiver::Receiver;
+use sender::Sender;
+use setup::Handshake;
+
+pub(super) use table::Channels;
+
+/// How often a channel in use looks whether it has gone quiet.
+const CHECKUP: Duration = Duration::from_secs(1);
+
+/// The layer above.
+#[derive(Debug, Default)]
+pub(super) struct Transactions {
+    pub(super) initiators: Initiators,
+    pub(super) targets: Targets,
+}
+
+/// What all packets of a channel have in common.
+#[derive(Debug)]
+struct Ends {
+    /// Its place in the table.
+    index: u32,
+    ours: Tpn,
+    theirs: Tpn,
+    /// The peer's.
+    eid: Eid,
+    route: Route,
+    home: PathId,
+    mtu: u32,
+}
+
+impl Ends {
+    #[inline]
+    fn rtph(&self, sequence: u64, msn: u32) -> Rtph {
+        Rtph { source: self.ours, destination: self.theirs, psn: Psn::of(sequence), msn }
+    }
+
+    /// Sends a packet that takes no PSN.
+    #[inline]
+    fn send(&self, outlet: &mut impl Outlet, header: Header, payload: Source<'_>) -> Step {
+        if !outlet.has_room(&self.route) {
+            return Step::Blocked;
+        }
+        let packet =
+            Transmit { route: &self.route, path: self.home, traffic_class: 0, header, payload };
+        match outlet.send(&packet) {
+            Ok(()) | Err(Fault) => Step::Sent(0),
+        }
+    }
+}
+
+/// Why a channel ends.
+#[derive(Clone, Copy, Debug)]
+enum End {
+    Idle,
+    Failed(Status),
+}
+
+#[derive(Debug)]
+struct Channel {
+    ends: Ends,
+    /// Until the peer is known to have the channel too.
+    handshake: Option<Box<Handshake>>,
+    /// One that a peer asked for has none until it is used.
+    peer: Option<PeerId>,
+    sender: Sender,
+    receiver: Receiver,
+    /// Its congestion algorithm's receiver half.
+    observer: Option<usize>,
+    last_heard: Instant,
+    next_checkup: Instant,
+    /// The longer of both ends' times for all retries, and for keeping a silent channel.
+    patience: Duration,
+    hold: Duration,
+    is_replying: bool,
+}
+
+impl Channel {
+    /// Whether the peer is sure to keep it for as long as a new request may need.
+    #[inline]
+    fn takes_work(&self, now: Instant, idle: Duration) -> bool {
+        self.sender.outbox.claims > 0 || now - self.last_heard < idle
+    }
+
+    #[inline]
+    fn wants_turn(&self) -> bool {
+        match &self.handshake {
+            Some(handshake) => handshake.is_due,
+            None => self.sender.has_work(),
+        }
+    }
+
+    #[inline]
+    fn owes_reply(&self) -> bool {
+        self.receiver.owes_ack() || self.sender.outbox.holds_taacks()
+    }
+
+    /// Takes a data packet or an acknowledgement.
+    #[inline]
+    fn handle_packet(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        packet: &Packet<'_>,
+    ) -> Result<(), End> {
+        let Self { ends, sender, receiver, .. } = self;
+        let is_plausible = match &packet.header {
+            Header::Ack { rtph, ack, .. } => sender.handle_ack(cx.now, ends.index, rtph, ack),
+            Header::Notification { .. } => {
+                sender.handle_notification(cx.now);
+                false
+            }
+            _ => receiver.handle_data(cx, above, memory, ends, &mut sender.outbox, packet),
+        };
+        sender.confirm(cx, &mut above.initiators, receiver.refusals);
+        if is_plausible {
+            self.last_heard = cx.now;
+            self.next_checkup = self.next_checkup.min(cx.now + CHECKUP);
+        }
+        if self.sender.is_flooded() { Err(End::Failed(Status::BadResponse)) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn poll_transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        outlet: &mut impl Outlet,
+    ) -> Step {
+        match self.handshake {
+            Some(_) => self.send_handshake(cx.now, outlet),
+            None => self.sender.poll_transmit(cx, above, &self.ends, outlet),
+        }
+    }
+
+    /// Sends the TAACKs that can leave at once, and any acknowledgement. Returns how many packets.
+    #[inline]
+    fn poll_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let mut sent = 0;
+        self.sender.outbox.release_taacks();
+        while self.sender.is_taack_next()
+            && let Step::Sent(_) = self.poll_transmit(cx, above, outlet)
+        {
+            sent += 1;
+        }
+        sent + usize::from(self.receiver.send_ack(&self.ends, self.sender.outbox.refusals, outlet))
+    }
+
+    #[inline]
+    fn poll_timeout(&self) -> Option<Instant> {
+        let transport = Instant::earliest(self.sender.poll_timeout(), self.receiver.poll_timeout());
+        Instant::earliest(transport, Some(self.next_checkup))
+    }
+
+    fn handle_timeout(&mut self, cx: &mut Context<'_>, own_patience: Duration) -> Result<(), End> {
+        self.receiver.handle_timeout(cx.now);
+        let was_busy = self.handshake.as_ref().is_some_and(|handshake| handshake.was_busy);
+        let silence = End::Failed(if was_busy { Status::NoChannel } else { Status::AckTimeout });
+        if self.sender.handle_timeout(cx).map_err(|_| silence)?
+            && let Some(handshake) = &mut self.handshake
+        {
+            handshake.is_due = true;
+        }
+        if self.next_checkup > cx.now {
+            return Ok(());
+        }
+        self.next_checkup = cx.now + CHECKUP;
+        let quiet = cx.now - self.last_heard;
+        if self.is_half_open() {
+            // What a stranger has asked for is kept for as long as our own retries would take.
+            if quiet > own_patience { Err(End::Idle) } else { Ok(()) }
+        } else if self.sender.is_retrying() || quiet < CHECKUP {
+            Ok(())
+        } else if self.sender.outbox.claims > 0 || self.sender.has_work() {
+            // All that we sent has arrived, and a live peer would be resending its answers.
+            if quiet > self.patience { Err(silence) } else { Ok(()) }
+        } else {
+            self.sender.trim();
+            self.receiver.trim();
+            self.next_checkup = self.last_heard + self.hold;
+            if quiet >= self.hold { Err(End::Idle) } else { Ok(()) }
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! What a channel sends next. Its users take turns, an operation at a time.
+
+use std::collections::VecDeque;
+
+use crate::ub::initiator::{Attempt, Cut, Initiators, Outcome, Started, Ticket};
+use crate::ub::port::cost;
+use crate::ub::shared::Context;
+use crate::ub::target::Reply;
+use crate::ub::{AccessId, JettyId, limits};
+use crate::wire::ub::{Answer, Opcode, Verdict};
+
+/// The bytes after which a turn ends with its operation.
+const QUANTUM: u32 = 16 << 10;
+/// A response of up to this many bytes does not wait behind longer ones.
+const SHORT: u32 = limits::ACCESS;
+/// TPMSNs have 24 bits.
+pub(super) const MSN_MASK: u32 = 0xFF_FFFF;
+
+/// What an operation carries.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Load {
+    Request {
+        ticket: Ticket,
+        is_fused: bool,
+    },
+    Reply(Reply),
+    /// Nothing, or no longer anything.
+    Dummy,
+}
+
+/// One packet of an operation. Enough to build it again.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece {
+    pub(super) load: Load,
+    pub(super) cut: Cut,
+    pub(super) msn: u32,
+    pub(super) wants_ack: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Turn {
+    Jetty(JettyId),
+    /// The short or the long ones.
+    Responses(usize),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    /// The operation in progress, with the bytes that have left and its length.
+    current: Option<(Load, u32, u32)>,
+    /// That of the newest operation.
+    msn: u32,
+    /// These and `accesses` go first. They are few, and someone waits for each.
+    taacks: VecDeque<Answer>,
+    /// How many of them may leave. The others wait, to merge and to stay behind a reply.
+    due_taacks: usize,
+    accesses: VecDeque<AccessId>,
+    responses: [VecDeque<Reply>; 2],
+    has_turn: [bool; 2],
+    turns: VecDeque<Turn>,
+    /// What the current turn has cost.
+    spent: u32,
+    /// Our transactions that it has been given, and those of them that have started.
+    pub(super) claims: u32,
+    awaiting: u32,
+    /// The TAACKs so far that report no success.
+    pub(super) refusals: u32,
+}
+
+impl Outbox {
+    /// Takes a transaction. If that is the first in a jetty's lane, the jetty gets a turn.
+    #[inline]
+    pub(super) fn enlist(&mut self, jetty: Option<JettyId>) {
+        self.claims += 1;
+        self.turns.extend(jetty.map(Turn::Jetty));
+    }
+
+    #[inline]
+    pub(super) fn enlist_access(&mut self, access: AccessId) {
+        self.claims += 1;
+        self.accesses.push_back(access);
+    }
+
+    #[inline]
+    pub(super) fn withdraw(&mut self, has_started: bool) {
+        (self.claims, self.awaiting) = (self.claims - 1, self.awaiting - u32::from(has_started));
+    }
+
+    #[inline]
+    pub(super) fn conclude(
+        &mut self,
+        cx: &mut Context<'_>,
+        initiators: &mut Initiators,
+        attempt: Attempt,
+        outcome: Outcome,
+    ) {
+        if initiators.conclude(cx, attempt, outcome) {
+            self.withdraw(true);
+        }
+    }
+
+    #[inline]
+    pub(super) fn reply(&mut self, reply: Reply) {
+        if reply.answer.opcode == Opcode::TAACK {
+            return self.taack(reply.answer);
+        }
+        let kind = usize::from(reply.len > SHORT);
+        self.responses[kind].push_back(reply);
+        if !std::mem::replace(&mut self.has_turn[kind], true) {
+            self.turns.push_back(Turn::Responses(kind));
+        }
+    }
+
+    #[inline]
+    pub(super) fn taack(&mut self, answer: Answer) {
+        let is_success = matches!(answer.verdict, Verdict::Success { .. });
+        self.refusals = (self.refusals + u32::from(!is_success)) & MSN_MASK;
+        if let Some(Answer { initiator, tassn, verdict: Verdict::Success { more }, .. }) =
+            self.taacks.back_mut()
+            && is_success
+            && *more + 1 < Verdict::MAX_MERGED
+            && (*initiator, tassn.wrapping_add(u16::from(*more) + 1))
+                == (answer.initiator, answer.tassn)
+        {
+            return *more += 1;
+        }
+        self.taacks.push_back(answer);
+    }
+
+    /// Starts an empty operation, unless there is another to send.
+    pub(super) fn say_anything(&mut self) {
+        if self.claims == 0 {
+            self.current = Some((Load::Dummy, 0, 0));
+        }
+    }
+
+    #[inline]
+    pub(super) fn holds_taacks(&self) -> bool {
+        self.taacks.len() > self.due_taacks
+    }
+
+    #[inline]
+    pub(super) fn release_taacks(&mut self) {
+        self.due_taacks = self.taacks.len();
+    }
+
+    #[inline]
+    pub(super) fn is_taack_next(&self) -> bool {
+        self.current.is_none() && self.due_taacks > 0
+    }
+
+    /// Whether the peer waits for something that has not left.
+    #[inline]
+    pub(super) fn has_replies(&self) -> bool {
+        matches!(self.current, Some((Load::Reply(_), ..)))
+            || self.due_taacks > 0
+            || self.has_responses()
+    }
+
+    #[inline]
+    fn has_responses(&self) -> bool {
+        self.responses.iter().any(|responses| !responses.is_empty())
+    }
+
+    /// How many TAACKs and responses wait.
+    #[inline]
+    pub(super) fn replies(&self) -> usize {
+        self.taacks.len() + self.responses[0].len() + self.responses[1].len()
+    }
+
+    #[inline]
+    fn may_request(&self) -> bool {
+        self.awaiting < limits::TRANSACTIONS
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        let has_requests = !self.turns.is_empty() || !self.accesses.is_empty();
+        self.current.is_some() || self.has_replies() || (has_requests && self.may_request())
+    }
+
+    /// The bytes left of the operation in progress.
+    #[inline]
+    pub(super) fn backlog(&self) -> u64 {
+        self.current.map_or(0, |(_, offset, len)| (len - offset).into())
+    }
+
+    /// The next new packet.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        initiators: &mut Initiators,
+        channel: u32,
+        mtu: u32,
+    ) -> Option<Piece> {
+        let (load, offset, end) = match self.current {
+            Some(current) => current,
+            None => {
+                let (load, len) = self.begin(initiators, channel)?;
+                self.msn = (self.msn + 1) & MSN_MASK;
+                (load, 0, len)
+            }
+        };
+        let len = (end - offset).min(mtu);
+        self.current = Some((load, offset + len, end)).filter(|_| offset + len < end);
+        let cut = Cut { offset, len, is_last: self.current.is_none() };
+        Some(Piece { load, cut, msn: self.msn, wants_ack: false })
+    }
+
+    /// Has the operation with this TPMSN, if it is in progress, end with its next packet.
+    pub(super) fn drop_load(&mut self, msn: u32) {
+        if let Some((load, ..)) = self.current.as_mut().filter(|_| self.msn == msn) {
+            *load = Load::Dummy;
+        }
+    }
+
+    /// Drops the rest of the operation in progress.
+    pub(super) fn cut_short(&mut self) {
+        self.current = None;
+    }
+
+    #[inline]
+    fn begin(&mut self, initiators: &mut Initiators, channel: u32) -> Option<(Load, u32)> {
+        let msn = (self.msn + 1) & MSN_MASK;
+        let respond = |reply: Reply| (Load::Reply(reply), reply.len);
+        if self.due_taacks > 0 {
+            self.due_taacks -= 1;
+            return self.taacks.pop_front().map(Reply::taack).map(respond);
+        }
+        if !self.may_request() {
+            return self.responses.iter_mut().find_map(VecDeque::pop_front).map(respond);
+        }
+        while let Some(access) = self.accesses.pop_front() {
+            if let Some(started) = initiators.accesses.start(access, channel, msn) {
+                return Some(self.request(started));
+            }
+        }
+        if self.spent >= QUANTUM && !self.turns.is_empty() {
+            self.turns.rotate_left(1);
+            self.spent = 0;
+        }
+        loop {
+            let (begun, has_more) = match *self.turns.front()? {
+                Turn::Responses(kind) => {
+                    let response = self.responses[kind].pop_front();
+                    self.has_turn[kind] = !self.responses[kind].is_empty();
+                    (response.map(respond), self.has_turn[kind])
+                }
+                Turn::Jetty(jetty) => match initiators
+                    .queues
+                    .get_mut(&jetty)
+                    .and_then(|queue| queue.start(channel, msn))
+                {
+                    Some((started, has_more)) => (Some(self.request(started)), has_more),
+                    None => (None, false),
+                },
+            };
+            let len = begun.map_or(0, |(_, len)| len);
+            self.spent = if has_more { self.spent.saturating_add(cost(len)) } else { 0 };
+            if !has_more {
+                self.turns.pop_front();
+            }
+            if begun.is_some() {
+                return begun;
+            }
+        }
+    }
+
+    #[inline]
+    fn request(&mut self, Started { ticket, payload, is_fused }: Started) -> (Load, u32) {
+        self.awaiting += 1;
+        (Load::Request { ticket, is_fused }, payload)
+    }
+
+    /// Gives back the memory of queues that are empty.
+    pub(super) fn trim(&mut self) {
+        self.taacks.shrink_to_fit();
+        self.accesses.shrink_to_fit();
+        self.responses.iter_mut().for_each(VecDeque::shrink_to_fit);
+        self.turns.shrink_to_fit();
+    }
+}

@@ -1,0 +1,330 @@
+//! A channel's receiving side: placing what is early, handing packets up in order, and acknowledging.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::outbox::{MSN_MASK, Outbox};
+use super::{Ends, Transactions};
+use crate::Instant;
+use crate::delivery::{Reorder, Standing};
+use crate::memory::{Memory, Source};
+use crate::ub::initiator::{Attempt, Outcome, Ticket};
+use crate::ub::port::Step;
+use crate::ub::shared::Context;
+use crate::ub::target::{Arrival, Claim, Payload};
+use crate::ub::{Outlet, limits};
+use crate::wire::Chunks;
+use crate::wire::roce::Psn;
+use crate::wire::ub::{Ack, Answer, Bitmap, Header, Opcode, Packet, Transaction, Verdict};
+
+/// How long a packet that asks for no acknowledgement may go without one.
+const ACK_DELAY: Duration = Duration::from_millis(1);
+
+/// What the peer wants done about a gap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum OnGap {
+    /// Keep the packets beyond it, and send TPSACKs.
+    Report,
+    /// Keep them, and say nothing.
+    Wait,
+    /// Drop them, and send one TPNAK.
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Debt {
+    None,
+    By(Instant),
+    Now,
+}
+
+/// A data packet without its PSN and payload.
+#[derive(Clone, Copy, Debug)]
+struct Label<T> {
+    msn: u32,
+    is_last: bool,
+    transaction: Option<T>,
+}
+
+#[derive(Debug)]
+struct Early {
+    label: Label<Transaction>,
+    /// The number of bytes that were placed, or a copy of those that could not be.
+    payload: Result<u32, Box<[u8]>>,
+}
+
+/// The operation whose packets are being handed up.
+#[derive(Clone, Copy, Debug)]
+struct Operation {
+    msn: u32,
+    bytes: u32,
+    /// It has been refused or given up, so its other packets mean nothing.
+    is_over: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Receiver {
+    reorder: Reorder<Box<Early>>,
+    pub(super) on_gap: OnGap,
+    current: Option<Operation>,
+    /// By TPMSN, the receives of the Sends that have partly come.
+    claims: FxHashMap<u32, Claim>,
+    debt: Debt,
+    /// Whether the gap at the expected packet has had its TPNAK, if it needs one.
+    gap: Option<bool>,
+    /// The TAACKs handed up so far that report no success.
+    pub(super) refusals: u32,
+}
+
+impl Receiver {
+    pub(super) fn new(first: Psn) -> Self {
+        Self {
+            reorder: Reorder::new(first.first_sequence(), limits::WINDOW),
+            on_gap: OnGap::Report,
+            current: None,
+            claims: FxHashMap::default(),
+            debt: Debt::None,
+            gap: None,
+            refusals: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn standing(&self, psn: Psn) -> (u64, Standing) {
+        let sequence = psn.widen(self.reorder.expected());
+        (sequence, self.reorder.standing(sequence))
+    }
+
+    /// Returns whether the packet is a plausible one of this channel.
+    #[inline]
+    pub(super) fn handle_data(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        ends: &Ends,
+        outbox: &mut Outbox,
+        packet: &Packet<'_>,
+    ) -> bool {
+        let Header::Reliable { rtph, is_last, wants_ack, transaction } = &packet.header else {
+            return false;
+        };
+        let label = Label { msn: rtph.msn, is_last: *is_last, transaction: transaction.as_ref() };
+        let (sequence, standing) = self.standing(rtph.psn);
+        let counters = &mut cx.shared.counters;
+        if standing == Standing::Beyond || packet.payload.len() > ends.mtu as usize {
+            counters.ub_dropped_invalid += 1;
+            return false;
+        }
+        let mut is_urgent = *wants_ack;
+        match standing {
+            Standing::Next => {
+                self.gap = None;
+                self.hand_up(
+                    cx,
+                    above,
+                    memory,
+                    (ends, outbox),
+                    label,
+                    Payload::Here(packet.payload),
+                );
+                while let Some(early) = self.reorder.advance() {
+                    (cx.shared.early_packets, is_urgent) = (cx.shared.early_packets - 1, true);
+                    let Label { msn, is_last, transaction } = &early.label;
+                    let label =
+                        Label { msn: *msn, is_last: *is_last, transaction: transaction.as_ref() };
+                    let payload = match &early.payload {
+                        Ok(len) => Payload::Placed(*len),
+                        Err(bytes) => Payload::Here(bytes[..].into()),
+                    };
+                    self.hand_up(cx, above, memory, (ends, outbox), label, payload);
+                }
+            }
+            Standing::Early => {
+                counters.ub_out_of_order += 1;
+                if self.on_gap == OnGap::Refuse {
+                    is_urgent = !*self.gap.get_or_insert(false);
+                } else if cx.shared.early_packets < limits::EARLY_PACKETS as usize {
+                    cx.shared.early_packets += 1;
+                    let payload = self.place_early(cx, above, memory, ends, label, packet.payload);
+                    let label =
+                        Label { msn: label.msn, is_last: label.is_last, transaction: *transaction };
+                    self.reorder.keep(sequence, Box::new(Early { label, payload }));
+                    is_urgent = self.on_gap == OnGap::Report;
+                }
+            }
+            _ => (counters.ub_duplicates, is_urgent) = (counters.ub_duplicates + 1, true),
+        }
+        self.debt = match self.debt {
+            _ if is_urgent => Debt::Now,
+            Debt::None => Debt::By(cx.now + ACK_DELAY),
+            debt => debt,
+        };
+        true
+    }
+
+    fn place_early(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        ends: &Ends,
+        Label { msn, transaction, .. }: Label<&Transaction>,
+        bytes: Chunks<'_>,
+    ) -> Result<u32, Box<[u8]>> {
+        let is_placed = match transaction {
+            _ if self.current.is_some_and(|current| current.msn == msn && current.is_over) => true,
+            Some(Transaction::Request(request)) => {
+                let mut claim = self.claims.remove(&msn);
+                let placed =
+                    above.targets.place_early(cx, memory, (ends.eid, request), bytes, &mut claim);
+                self.claims.extend(claim.map(|claim| (msn, claim)));
+                placed.is_ok()
+            }
+            Some(Transaction::Answer(answer)) if answer.opcode != Opcode::TAACK => {
+                above.initiators.place(cx.regions, memory, (ends.index, answer), bytes).is_ok()
+            }
+            _ => true,
+        };
+        if is_placed { Ok(bytes.len() as u32) } else { Err(bytes.to_vec().into()) }
+    }
+
+    #[inline]
+    fn hand_up(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        (ends, outbox): (&Ends, &mut Outbox),
+        Label { msn, is_last, transaction }: Label<&Transaction>,
+        payload: Payload<'_>,
+    ) {
+        if let Some(unfinished) = self.current.take_if(|current| current.msn != msn)
+            && let Some(claim) = self.claims.remove(&unfinished.msn)
+        {
+            above.targets.receives.give_back(cx, claim);
+        }
+        let is_first = self.current.is_none();
+        let Operation { bytes: offset, is_over, .. } =
+            self.current.unwrap_or(Operation { msn, bytes: 0, is_over: false });
+        let (bytes, mut claim) = (offset.saturating_add(payload.len()), self.claims.remove(&msn));
+        let is_over = match transaction.filter(|_| !is_over) {
+            None => true,
+            Some(Transaction::Request(request)) => {
+                let arrival =
+                    Arrival { from: ends.eid, request, payload, is_first, is_last, offset };
+                let reply = above.targets.execute(cx, memory, &arrival, &mut claim);
+                reply.inspect(|&reply| outbox.reply(reply)).is_some()
+            }
+            Some(Transaction::Answer(answer)) => {
+                let outcome = match (answer.opcode, answer.verdict, payload) {
+                    (Opcode::TAACK, verdict, _) => Some(verdict.into()),
+                    (_, Verdict::Success { .. }, Payload::Here(part)) => {
+                        let placed =
+                            above.initiators.place(cx.regions, memory, (ends.index, answer), part);
+                        placed.err().map(Outcome::Failed)
+                    }
+                    (_, Verdict::Success { .. }, Payload::Placed(_)) => None,
+                    // An atomic that may have been executed is never sent again.
+                    _ => Some(Verdict::Abort.into()),
+                };
+                let outcome = outcome.or(is_last.then_some(Outcome::Executed(Some(bytes))));
+                outcome
+                    .inspect(|&outcome| self.conclude(cx, above, (ends, outbox), answer, outcome))
+                    .is_some()
+            }
+        };
+        self.current = Some(Operation { msn, bytes, is_over }).filter(|_| !is_last);
+        match claim {
+            Some(claim) if is_over || is_last => above.targets.receives.give_back(cx, claim),
+            Some(claim) => drop(self.claims.insert(msn, claim)),
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn conclude(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        (ends, outbox): (&Ends, &mut Outbox),
+        answer: &Answer,
+        outcome: Outcome,
+    ) {
+        let more = match (answer.opcode, answer.verdict) {
+            (Opcode::TAACK, Verdict::Success { more }) => more.into(),
+            (Opcode::TAACK, _) => {
+                self.refusals = (self.refusals + 1) & MSN_MASK;
+                0
+            }
+            _ => 0,
+        };
+        for nth in 0..=more {
+            let ticket = Ticket { tassn: answer.tassn.wrapping_add(nth), ..Ticket::of(answer) };
+            let attempt = Attempt { ticket, channel: ends.index, msn: None };
+            outbox.conclude(cx, &mut above.initiators, attempt, outcome);
+        }
+    }
+
+    #[inline]
+    pub(super) fn owes_ack(&self) -> bool {
+        self.debt == Debt::Now
+    }
+
+    /// Makes a delayed acknowledgement due.
+    pub(super) fn hurry(&mut self) {
+        if self.debt != Debt::None {
+            self.debt = Debt::Now;
+        }
+    }
+
+    /// Sends the acknowledgement that is due. Its TPMSN field counts our `refusals`.
+    #[inline]
+    pub(super) fn send_ack(
+        &mut self,
+        ends: &Ends,
+        refusals: u32,
+        outlet: &mut impl Outlet,
+    ) -> bool {
+        if !self.owes_ack() {
+            return false;
+        }
+        let last = self.reorder.expected() - 1;
+        let (sequence, ack) = match self.reorder.early().next_back() {
+            _ if self.gap == Some(false) => (last + 1, Ack::Gap),
+            Some(highest) if self.on_gap == OnGap::Report => {
+                let bits = self.reorder.early().map(|early| (early - last) as usize);
+                (last, Ack::Selective(Bitmap::new(Psn::of(highest), bits.chain([0]))))
+            }
+            _ => (last, Ack::Plain),
+        };
+        let header = Header::Ack { rtph: ends.rtph(sequence, refusals), ack, congestion: None };
+        let is_sent = ends.send(outlet, header, Source::default()) != Step::Blocked;
+        if is_sent {
+            (self.debt, self.gap) = (Debt::None, self.gap.map(|_| true));
+        }
+        is_sent
+    }
+
+    #[inline]
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        if let Debt::By(deadline) = self.debt { Some(deadline) } else { None }
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        if self.poll_timeout().is_some_and(|deadline| deadline <= now) {
+            self.hurry();
+        }
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.claims.shrink_to_fit();
+    }
+
+    /// Gives back all that it holds of the device's.
+    pub(super) fn close(self, cx: &mut Context<'_>, above: &mut Transactions) {
+        cx.shared.early_packets -= self.reorder.early().len();
+        self.claims.into_values().for_each(|claim| above.targets.receives.give_back(cx, claim));
+    }
+}

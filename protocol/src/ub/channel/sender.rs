@@ -1,0 +1,370 @@
+//! A channel's sending side: packets within the window, acknowledgements, and recovery from loss.
+
+use std::collections::VecDeque;
+
+use super::outbox::{Load, Outbox, Piece};
+use super::{Ends, Transactions};
+use crate::Instant;
+use crate::congestion::{Control, Feedback, LinkInfo, Loss, Needs, Permit};
+use crate::delivery::{Exhausted, Ledger, Retries, RetryTimer, Timing};
+use crate::memory::{Access, Fault, Source, Span};
+use crate::multipath::PathId;
+use crate::ub::initiator::{Attempt, Cut, Initiators, Outcome};
+use crate::ub::port::{Step, cost};
+use crate::ub::shared::Context;
+use crate::ub::target::{Body, Reply};
+use crate::ub::{Outlet, Retransmission, Settings, Status, Transmit, limits};
+use crate::wire::ip::ECN_CAPABLE;
+use crate::wire::roce::Psn;
+use crate::wire::ub::{Ack, Answer, Header, Opcode, Range, Rtph, Transaction, Verdict};
+
+/// The most packets between two requests for an acknowledgement.
+const MAX_ACK_INTERVAL: u32 = 32;
+
+#[derive(Debug)]
+pub(super) struct Sender {
+    pub(super) outbox: Outbox,
+    ledger: Ledger,
+    /// One for each of the ledger's packets.
+    sent: VecDeque<Piece>,
+    /// ROL transactions that have been acknowledged, each with the peer's count of refusals then.
+    /// They have succeeded unless one of those refusals is theirs.
+    unconfirmed: VecDeque<(Attempt, u32)>,
+    pub(super) timer: RetryTimer,
+    retries: Retries,
+    paced_until: Option<Instant>,
+    /// Packets sent since the last one that asked for an acknowledgement, and whether an ROL
+    /// transaction ended among them.
+    unanswered_run: (u32, bool),
+    traffic_class: u8,
+    is_selective: bool,
+    /// Whether a gap means loss, which it does not if packets overtake each other.
+    heeds_gaps: bool,
+    /// We have gone back, and not advanced since.
+    recovering: bool,
+}
+
+/// Where a packet's payload lies for the moment that it is built.
+#[derive(Default)]
+struct Scratch {
+    bytes: [u8; 16],
+    span: [Span; 1],
+}
+
+impl Sender {
+    pub(super) fn new(settings: &Settings, first: Psn, link: LinkInfo, home: PathId) -> Self {
+        let Settings { congestion, paths, .. } = settings;
+        Self {
+            outbox: Outbox::default(),
+            ledger: Ledger::new(
+                first.first_sequence(),
+                link,
+                congestion.sender(&link),
+                paths.chooser(home),
+            ),
+            sent: VecDeque::new(),
+            unconfirmed: VecDeque::new(),
+            timer: RetryTimer::new(Some(settings.timeout)).with_doublings(settings.retries),
+            retries: Retries::new(Some(settings.retries)),
+            paced_until: None,
+            unanswered_run: (0, false),
+            traffic_class: if congestion.needs().contains(Needs::ECN) { ECN_CAPABLE } else { 0 },
+            is_selective: settings.retransmission == Retransmission::Selective,
+            heeds_gaps: !paths.reorders(),
+            recovering: false,
+        }
+    }
+
+    pub(super) fn is_retrying(&self) -> bool {
+        self.timer.deadline().is_some()
+    }
+
+    /// Whether this is the PSN of an unacknowledged packet.
+    pub(super) fn has_sent(&self, psn: Psn) -> bool {
+        (self.ledger.oldest()..self.ledger.fresh()).contains(&psn.widen(self.ledger.oldest()))
+    }
+
+    /// A TPSACK's first bit is for the last packet before the hole.
+    #[inline]
+    fn has_span(&self) -> bool {
+        self.sent.len() + 1 < limits::WINDOW as usize
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.ledger.has_resend() || self.outbox.has_work()
+    }
+
+    #[inline]
+    pub(super) fn is_taack_next(&self) -> bool {
+        self.outbox.is_taack_next() && !self.ledger.has_resend()
+    }
+
+    #[inline]
+    pub(super) fn poll_transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        ends: &Ends,
+        outlet: &mut impl Outlet,
+    ) -> Step {
+        if !self.has_work() || !self.may_send(cx.now) {
+            return Step::Idle;
+        }
+        if !outlet.has_room(&ends.route) {
+            return Step::Blocked;
+        }
+        let resend = self.ledger.next_resend();
+        let piece = match resend {
+            Some(sequence) => Some(self.sent[(sequence - self.ledger.oldest()) as usize]),
+            None => self.outbox.next(&mut above.initiators, ends.index, ends.mtu),
+        };
+        let Some(mut piece) = piece else { return Step::Idle };
+        let mut scratch = Scratch::default();
+        let content = content(cx, above, ends.index, &piece, &mut scratch);
+        // Its operation has been refused or given up, so it ends here.
+        if content.is_none() && resend.is_none() {
+            self.outbox.cut_short();
+            (piece.load, piece.cut.len, piece.cut.is_last) = (Load::Dummy, 0, true);
+        }
+
+        let (sequence, backlog) = (resend.unwrap_or(self.ledger.fresh()), self.outbox.backlog());
+        let stamp = match resend {
+            Some(sequence) => self.ledger.on_resend(cx.now, sequence, backlog),
+            None => {
+                self.sent.push_back(piece);
+                self.ledger.on_send(cx.now, 1, piece.cut.len, backlog)
+            }
+        };
+        cx.shared.counters.ub_retransmits += u64::from(stamp.resent);
+        self.timer.start(cx.now);
+        let wants_ack = self.needs_ack(cx.now, &piece, resend.is_some());
+        let place = (sequence - self.ledger.oldest()) as usize;
+        self.sent[place].wants_ack = wants_ack;
+
+        let (rtph, is_last) = (ends.rtph(sequence, piece.msn), piece.cut.is_last);
+        let mut send = |transaction, payload| {
+            let header = Header::Reliable { rtph, is_last, wants_ack, transaction };
+            let (route, traffic_class) = (&ends.route, self.traffic_class);
+            outlet.send(&Transmit { route, path: stamp.path, traffic_class, header, payload })
+        };
+        let sent = content.map(|(transaction, payload)| send(Some(transaction), payload?));
+        if sent != Some(Ok(())) {
+            // It has no payload to fail on.
+            let _ = send(None, Source::default());
+        }
+        if sent == Some(Err(Fault)) {
+            self.on_fault(cx, &mut above.initiators, ends.index, place);
+        }
+        Step::Sent(cost(piece.cut.len))
+    }
+
+    #[inline]
+    fn may_send(&mut self, now: Instant) -> bool {
+        match self.ledger.permit(now) {
+            Permit::Now => self.has_span() || self.ledger.has_resend(),
+            Permit::At(time) => {
+                self.paced_until = Some(time);
+                false
+            }
+            Permit::OnFeedback => false,
+        }
+    }
+
+    /// An acknowledgement costs as much as a request, and mostly nobody waits for one, since a TAACK
+    /// or a response ends a transaction. So ask a few times per window, and before a stall.
+    #[inline]
+    fn needs_ack(&mut self, now: Instant, piece: &Piece, is_resend: bool) -> bool {
+        let (run, has_fused) = self.unanswered_run;
+        let has_fused = has_fused
+            || matches!(piece.load, Load::Request { is_fused: true, .. } if piece.cut.is_last);
+        let needs_ack = is_resend
+            || run + 1 >= (self.ledger.window() / 4).min(MAX_ACK_INTERVAL)
+            || if self.has_work() { !self.may_send(now) } else { has_fused };
+        self.unanswered_run = if needs_ack { (0, false) } else { (run + 1, has_fused) };
+        needs_ack
+    }
+
+    /// The memory behind a packet has gone, and a dummy has left in its place.
+    #[cold]
+    fn on_fault(
+        &mut self,
+        cx: &mut Context<'_>,
+        initiators: &mut Initiators,
+        channel: u32,
+        place: usize,
+    ) {
+        let Piece { load, msn, .. } = self.sent[place];
+        self.sent
+            .iter_mut()
+            .filter(|piece| piece.msn == msn)
+            .for_each(|piece| piece.load = Load::Dummy);
+        match load {
+            Load::Request { ticket, .. } => {
+                let attempt = Attempt { ticket, channel, msn: Some(msn) };
+                self.outbox.conclude(cx, initiators, attempt, Outcome::Failed(Status::LocalAccess));
+            }
+            Load::Reply(Reply { answer, .. }) => {
+                self.outbox.taack(Answer {
+                    opcode: Opcode::TAACK,
+                    verdict: Verdict::Abort,
+                    offset: None,
+                    ..answer
+                });
+                self.outbox.drop_load(msn);
+            }
+            Load::Dummy => {}
+        }
+    }
+
+    /// Returns whether it is about packets that we have sent.
+    #[inline]
+    pub(super) fn handle_ack(
+        &mut self,
+        now: Instant,
+        channel: u32,
+        rtph: &Rtph,
+        ack: &Ack,
+    ) -> bool {
+        let oldest = self.ledger.oldest();
+        let end = rtph.psn.widen(oldest) + u64::from(*ack != Ack::Gap);
+        if !(oldest..=self.ledger.fresh()).contains(&end) || matches!(ack, Ack::Other(..)) {
+            return false;
+        }
+        let mut timing = Timing::Implied;
+        for Piece { load, cut, msn, wants_ack } in self.sent.drain(..(end - oldest) as usize) {
+            timing = if wants_ack { Timing::Prompt } else { timing };
+            if let (Load::Request { ticket, is_fused: true }, true) = (load, cut.is_last) {
+                self.unconfirmed.push_back((Attempt { ticket, channel, msn: Some(msn) }, rtph.msn));
+            }
+        }
+        if self.ledger.on_ack(now, end, timing, Feedback::default()) {
+            self.recovering = false;
+            self.retries.reload();
+            self.timer.reset();
+            if !self.sent.is_empty() {
+                self.timer.start(now);
+            }
+        }
+        match ack {
+            Ack::Selective(bitmap) if self.is_selective => {
+                let arrived = bitmap.iter().filter(|&bit| bit > 1).map(|bit| end - 1 + bit as u64);
+                if let Some(highest) =
+                    self.ledger.on_selective_ack(now, arrived).filter(|_| self.heeds_gaps)
+                {
+                    self.ledger.on_overtaking(now, highest);
+                }
+            }
+            Ack::Gap if !self.is_selective && !self.sent.is_empty() && !self.recovering => {
+                self.recovering = true;
+                self.ledger.on_loss(now, Loss::Gap);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Completes the acknowledged ROL transactions that no refusal on its way can be about.
+    #[inline]
+    pub(super) fn confirm(
+        &mut self,
+        cx: &mut Context<'_>,
+        initiators: &mut Initiators,
+        refusals_seen: u32,
+    ) {
+        let has_seen = |count: u32| (refusals_seen.wrapping_sub(count) << 8) as i32 >= 0;
+        while let Some((attempt, _)) = self.unconfirmed.pop_front_if(|(_, count)| has_seen(*count))
+        {
+            self.outbox.conclude(cx, initiators, attempt, Outcome::Executed(None));
+        }
+    }
+
+    /// Whether the peer makes us keep far more than an honest one can.
+    #[inline]
+    pub(super) fn is_flooded(&self) -> bool {
+        self.outbox.replies().max(self.unconfirmed.len()) > 4 * limits::TRANSACTIONS as usize
+    }
+
+    pub(super) fn handle_notification(&mut self, now: Instant) {
+        self.ledger.on_control(now, Control::Notification);
+    }
+
+    #[inline]
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        Instant::earliest(self.timer.deadline(), self.paced_until)
+    }
+
+    /// Returns whether the retry timer has run out.
+    pub(super) fn handle_timeout(&mut self, cx: &mut Context<'_>) -> Result<bool, Exhausted> {
+        self.paced_until.take_if(|end| *end <= cx.now);
+        if !self.timer.poll_expired(cx.now) {
+            return Ok(false);
+        }
+        cx.shared.counters.ub_timeouts += 1;
+        self.retries.spend()?;
+        self.timer.start(cx.now);
+        self.recovering = false;
+        if self.is_selective {
+            self.ledger.on_silence(cx.now);
+        } else {
+            self.ledger.on_loss(cx.now, Loss::Timeout);
+        }
+        Ok(true)
+    }
+
+    /// Gives back the memory of queues that are empty.
+    pub(super) fn trim(&mut self) {
+        self.outbox.trim();
+        self.ledger.trim();
+        self.sent.shrink_to_fit();
+        self.unconfirmed.shrink_to_fit();
+    }
+}
+
+/// A packet's transaction headers and payload, unless it is a dummy by now.
+#[inline]
+fn content<'a>(
+    cx: &Context<'_>,
+    above: &'a Transactions,
+    channel: u32,
+    piece: &Piece,
+    scratch: &'a mut Scratch,
+) -> Option<(Transaction, Result<Source<'a>, Fault>)> {
+    let Cut { offset, len, .. } = piece.cut;
+    match piece.load {
+        Load::Request { ticket, .. } => {
+            let attempt = Attempt { ticket, channel, msn: Some(piece.msn) };
+            let (request, payload) =
+                above.initiators.content(cx.regions, attempt, piece.cut, &mut scratch.bytes)?;
+            Some((Transaction::Request(request), payload))
+        }
+        Load::Reply(Reply { mut answer, body, .. }) => {
+            answer.offset = answer.offset.map(|kib| kib + (offset >> 10));
+            let payload = match body {
+                Body::Empty => Ok(Source::default()),
+                Body::Value(value) => {
+                    scratch.bytes[..8].copy_from_slice(&value);
+                    Ok(scratch.bytes[..len as usize].into())
+                }
+                Body::Memory { address, token_id, token } => {
+                    let range =
+                        Range { address: address.wrapping_add(offset.into()), token_id, len };
+                    match above.targets.segments.locate(
+                        cx.regions,
+                        range,
+                        token,
+                        Access::REMOTE_READ,
+                    ) {
+                        Ok(span) => {
+                            scratch.span = [span];
+                            Ok(Source::new(&[], &scratch.span, 0, len))
+                        }
+                        Err(_) => Err(Fault),
+                    }
+                }
+            };
+            Some((Transaction::Answer(answer), payload))
+        }
+        Load::Dummy => None,
+    }
+}

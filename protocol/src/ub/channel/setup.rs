@@ -1,0 +1,316 @@
+//! Setting channels up, on first use: a request, its acceptance, and the first data packet.
+//!
+//! No message ends a channel. Each end stops using a silent one well before the other forgets it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::receiver::{OnGap, Receiver};
+use super::sender::Sender;
+use super::{CHECKUP, Channel, Channels, End, Ends, Transactions};
+use crate::Instant;
+use crate::congestion::LinkInfo;
+use crate::multipath::PathId;
+use crate::ub::port::Step;
+use crate::ub::shared::Context;
+use crate::ub::{
+    Eid, Incoming, Outlet, PeerId, Retransmission, Route, Settings, Status, Transmit, limits,
+};
+use crate::wire::roce::{Mtu, Psn};
+use crate::wire::ub::setup::{Kind, Message, Terms};
+use crate::wire::ub::{Rtph, Tpn};
+
+/// Answers to strangers that may wait for the link. Further ones are dropped.
+const MAX_NOTICES: usize = 256;
+/// The longest that a peer can make us wait for it, or keep its silent channel.
+const MAX_HOLD: Duration = Duration::from_secs(600);
+
+#[derive(Debug)]
+pub(super) struct Handshake {
+    from: Eid,
+    /// Our request, or our acceptance.
+    message: Message,
+    terms: Terms,
+    pub(super) is_due: bool,
+    pub(super) was_busy: bool,
+}
+
+/// Tells a request from a repetition of it.
+pub(super) type RequestName = (IpAddr, Tpn, Psn);
+
+/// A message about a channel that we do not have.
+#[derive(Debug)]
+pub(super) struct Notice {
+    route: Route,
+    to: Eid,
+    message: Message,
+}
+
+impl Channel {
+    /// Whether the peer has asked for it, and not used it yet.
+    #[inline]
+    pub(super) fn is_half_open(&self) -> bool {
+        self.peer.is_none()
+    }
+
+    pub(super) fn request_name(&self) -> Option<RequestName> {
+        let handshake = self.handshake.as_ref().filter(|_| self.is_half_open())?;
+        Some((self.ends.route.envelope.addresses().1, self.ends.theirs, handshake.message.echo))
+    }
+
+    pub(super) fn send_handshake(&mut self, now: Instant, outlet: &mut impl Outlet) -> Step {
+        let is_request = !self.is_half_open();
+        let Some(handshake) = self.handshake.as_mut().filter(|handshake| handshake.is_due) else {
+            return Step::Idle;
+        };
+        let (header, bytes) =
+            (Message::header(handshake.from, self.ends.eid), handshake.message.to_bytes());
+        let step = self.ends.send(outlet, header, bytes[..].into());
+        handshake.is_due = step == Step::Blocked;
+        if is_request {
+            self.sender.timer.start(now);
+        }
+        step
+    }
+
+    /// Takes the peer's terms. Work that waits for the channel stays.
+    fn agree(&mut self, settings: &Settings, theirs: Tpn, terms: &Terms) -> LinkInfo {
+        let Ends { route, home, .. } = &self.ends;
+        let mtu = terms.mtu.min(settings.mtu).bytes();
+        let link =
+            LinkInfo::new(mtu, route.max_window.min(terms.window.into()).min(limits::WINDOW));
+        let outbox = std::mem::take(&mut self.sender.outbox);
+        self.sender = Sender::new(settings, terms.psn, link, *home);
+        (self.sender.outbox, self.ends.theirs, self.ends.mtu) = (outbox, theirs, mtu);
+        self.receiver.on_gap = match (terms.is_selective, terms.reorders) {
+            (true, _) => OnGap::Report,
+            (false, true) => OnGap::Wait,
+            (false, false) => OnGap::Refuse,
+        };
+        self.patience = self.patience.max(terms.patience.min(MAX_HOLD));
+        self.hold = self.hold.max(terms.hold.min(MAX_HOLD));
+        link
+    }
+}
+
+impl Channels {
+    /// A channel whose handshake is a request.
+    fn create(&mut self, now: Instant, eid: Eid, route: Route, member: u8) -> Option<u32> {
+        if self.table.len() >= limits::CHANNELS as usize {
+            return None;
+        }
+        // At least half of all numbers are free.
+        let ours = std::iter::repeat_with(|| {
+            Tpn(u32::from(self.eid.slot()) << 16 | self.random.draw() >> 16)
+        })
+        .find(|tpn| !self.by_tpn.contains_key(tpn))?;
+        let (settings, index) = (&self.settings, self.table.vacant_key());
+        let (patience, psn) = (settings.patience(), Psn::new(self.random.draw()));
+        let terms = Terms {
+            psn,
+            mtu: settings.mtu,
+            window: route.max_window.min(limits::WINDOW) as u16,
+            member,
+            is_selective: settings.retransmission == Retransmission::Selective,
+            reorders: settings.paths.reorders(),
+            patience,
+            hold: settings.idle.saturating_add(patience).saturating_add(CHECKUP),
+        };
+        let message =
+            Message { kind: Kind::Request(terms), source: ours, destination: Tpn(0), echo: psn };
+        let home = PathId(self.eid.0[0].wrapping_add(eid.0[1]).wrapping_add(member));
+        let mtu = settings.mtu.bytes();
+        self.table.insert(Box::new(Channel {
+            ends: Ends { index: index as u32, ours, theirs: Tpn(0), eid, route, home, mtu },
+            handshake: Some(Box::new(Handshake {
+                from: self.eid,
+                message,
+                terms,
+                is_due: true,
+                was_busy: false,
+            })),
+            peer: None,
+            sender: Sender::new(settings, psn, LinkInfo::new(mtu, 1), home),
+            receiver: Receiver::new(psn),
+            observer: None,
+            last_heard: now,
+            next_checkup: now + CHECKUP,
+            patience,
+            hold: terms.hold,
+            is_replying: false,
+        }));
+        self.by_tpn.insert(ours, index as u32);
+        self.admit(index);
+        Some(index as u32)
+    }
+
+    /// The next channel of a peer's group, which is set up if need be. `None` at the limit.
+    #[inline]
+    pub(in crate::ub) fn pick(&mut self, cx: &mut Context<'_>, id: PeerId) -> Option<u32> {
+        let peer = cx.shared.peers.get(id).ok()?;
+        let member = peer.next_member;
+        peer.next_member =
+            if usize::from(member) + 1 == peer.members.len() { 0 } else { member + 1 };
+        let place = &mut peer.members[usize::from(member)];
+        if self.takes_work(cx.now, *place) {
+            return *place;
+        }
+        let index = self.create(cx.now, peer.eid, peer.route.clone(), member)?;
+        *place = Some(index);
+        self.table[index as usize].peer = cx.shared.peers.hold(id).ok().map(|()| id);
+        self.settle(index as usize);
+        Some(index)
+    }
+
+    #[inline]
+    pub(in crate::ub) fn takes_work(&self, now: Instant, index: Option<u32>) -> bool {
+        index.is_some_and(|index| self.table[index as usize].takes_work(now, self.settings.idle))
+    }
+
+    /// Takes a message of the set-up between two entities.
+    pub(in crate::ub) fn handle_message(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        incoming: &Incoming<'_>,
+        (from, to): (Eid, Eid),
+        message: &Message,
+    ) {
+        if let Kind::Request(terms) = &message.kind {
+            let refusal = match to == self.eid {
+                true => self
+                    .accept(cx.now, incoming, from, message, terms)
+                    .is_none()
+                    .then_some(Kind::Busy),
+                false => Some(Kind::Restarted),
+            };
+            cx.shared.counters.ub_setups_refused += u64::from(refusal == Some(Kind::Busy));
+            if let Some(kind) = refusal {
+                let answer =
+                    Message { kind, source: Tpn(0), destination: message.source, echo: terms.psn };
+                self.notify(incoming, from, answer);
+            }
+            return;
+        }
+        let Some(index) = self.find(incoming, message.destination) else {
+            return cx.shared.counters.ub_dropped_unknown += 1;
+        };
+        let channel = &mut self.table[index];
+        let is_request = !channel.is_half_open();
+        let asked =
+            channel.handshake.as_mut().filter(|ours| is_request && ours.terms.psn == message.echo);
+        match (message.kind, asked) {
+            (Kind::Accept(terms), Some(_)) => {
+                let link = channel.agree(&self.settings, message.source, &terms);
+                channel.sender.outbox.say_anything();
+                self.establish(cx, index, &link);
+                self.settle(index);
+            }
+            (Kind::Busy, Some(handshake)) => handshake.was_busy = true,
+            (Kind::Restarted, Some(_)) => {
+                self.close(cx, above, index, End::Failed(Status::PeerRestarted))
+            }
+            (Kind::Reset, None)
+                if channel.ends.theirs == message.source
+                    && channel.sender.has_sent(message.echo) =>
+            {
+                self.close(cx, above, index, End::Failed(Status::ChannelReset));
+            }
+            _ => {}
+        }
+    }
+
+    /// `None` at a limit. Nothing that is established is touched, whatever the request claims.
+    fn accept(
+        &mut self,
+        now: Instant,
+        incoming: &Incoming<'_>,
+        from: Eid,
+        request: &Message,
+        terms: &Terms,
+    ) -> Option<()> {
+        let name = (incoming.source, request.source, terms.psn);
+        let index = match self.half_open.get(&name) {
+            Some(&index) => index,
+            None if self.half_open.len() >= limits::HALF_OPEN as usize => return None,
+            None => self.create(now, from, incoming.route_back()?, terms.member)?,
+        };
+        let channel = &mut self.table[index as usize];
+        if self.half_open.insert(name, index).is_none() {
+            channel.agree(&self.settings, request.source, terms);
+        }
+        let handshake = channel.handshake.as_mut()?;
+        let (kind, source) = (Kind::Accept(handshake.terms), channel.ends.ours);
+        handshake.message = Message { kind, source, destination: request.source, echo: terms.psn };
+        handshake.is_due = true;
+        self.settle(index as usize);
+        Some(())
+    }
+
+    /// The first data packet has come for a half-open channel. `None` at the limit of peers.
+    pub(super) fn confirm(&mut self, cx: &mut Context<'_>, index: usize) -> Option<()> {
+        let channel = &self.table[index];
+        let Ends { eid, ref route, mtu, .. } = channel.ends;
+        let (member, link) =
+            (channel.handshake.as_ref()?.terms.member, LinkInfo::new(mtu, route.max_window));
+        let id = cx.shared.peers.join(eid, route, Mtu::new(mtu)?, self.settings.channels).ok()?;
+        self.half_open.remove(&channel.request_name()?);
+        self.table[index].peer = Some(id);
+        // If both ends have started at once, both go on with the channel of the lower EID.
+        if let Some(place) = cx.shared.peers.get(id).ok()?.members.get_mut(usize::from(member))
+            && (eid < self.eid || !self.takes_work(cx.now, *place))
+        {
+            *place = Some(index as u32);
+        }
+        self.establish(cx, index, &link);
+        Some(())
+    }
+
+    fn establish(&mut self, cx: &mut Context<'_>, index: usize, link: &LinkInfo) {
+        let channel = &mut self.table[index];
+        (channel.handshake, channel.last_heard) = (None, cx.now);
+        channel.observer = self.observers.join(&*self.settings.congestion, link);
+        cx.shared.counters.ub_channels_opened += 1;
+    }
+
+    /// Tells the sender of a data packet that its channel does not exist.
+    pub(super) fn reset(&mut self, incoming: &Incoming<'_>, rtph: &Rtph) {
+        // Only the slot of its EID is known, which is all that the message needs to arrive.
+        let mut to = Eid::default();
+        to.0[15] = (rtph.source.0 >> 16) as u8;
+        let message = Message {
+            kind: Kind::Reset,
+            source: rtph.destination,
+            destination: rtph.source,
+            echo: rtph.psn,
+        };
+        if self.notices.back().is_none_or(|last| {
+            (last.message.kind, last.message.destination) != (Kind::Reset, rtph.source)
+        }) {
+            self.notify(incoming, to, message);
+        }
+    }
+
+    fn notify(&mut self, incoming: &Incoming<'_>, to: Eid, message: Message) {
+        if let Some(route) = incoming.route_back().filter(|_| self.notices.len() < MAX_NOTICES) {
+            self.notices.push_back(Notice { route, to, message });
+        }
+    }
+
+    /// Those that the link has no room for are lost, and their causes will repeat.
+    pub(super) fn send_notices(&mut self, outlet: &mut impl Outlet) -> usize {
+        let mut sent = 0;
+        for Notice { route, to, message } in std::mem::take(&mut self.notices) {
+            let (header, bytes) = (Message::header(self.eid, to), message.to_bytes());
+            let packet = Transmit {
+                route: &route,
+                path: PathId(0),
+                traffic_class: 0,
+                header,
+                payload: bytes[..].into(),
+            };
+            sent += usize::from(outlet.has_room(&route) && outlet.send(&packet).is_ok());
+        }
+        sent
+    }
+}

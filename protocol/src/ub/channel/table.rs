@@ -1,0 +1,302 @@
+//! All channels of a device: whose packet this is, and whose turn.
+
+use std::collections::{HashMap, VecDeque};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::setup::{Notice, RequestName};
+use super::{Channel, End, Transactions};
+use crate::Instant;
+use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
+use crate::delivery::Standing;
+use crate::memory::{Memory, Source};
+use crate::schedule::{RoundRobin, Timers};
+use crate::ub::port::Step;
+use crate::ub::shared::{Context, Random};
+use crate::ub::{AccessId, Eid, Incoming, JettyId, Outlet, Settings, Status};
+use crate::wire::ip::ECN_MARKED;
+use crate::wire::ub::{Header, Rtph, Tpn};
+
+/// The ECN field of a CNP that tells of light congestion.
+const LIGHT: u8 = 1;
+
+pub(in crate::ub) struct Channels {
+    pub(in crate::ub) eid: Eid,
+    pub(in crate::ub) settings: Settings,
+    pub(in crate::ub) random: Random,
+    pub(super) table: Slab<Box<Channel>>,
+    pub(super) by_tpn: FxHashMap<Tpn, u32>,
+    /// Strangers choose these keys, so the hash is a keyed one.
+    pub(super) half_open: HashMap<RequestName, u32>,
+    pub(super) notices: VecDeque<Notice>,
+    pub(super) observers: Receivers,
+    ready: RoundRobin,
+    timers: Timers,
+    /// Those that owe an acknowledgement, or hold TAACKs.
+    replying: VecDeque<usize>,
+}
+
+impl Channels {
+    pub(in crate::ub) fn new(eid: Eid, settings: Settings, random: Random) -> Self {
+        Self {
+            eid,
+            settings,
+            random,
+            table: Slab::new(),
+            by_tpn: FxHashMap::default(),
+            half_open: HashMap::new(),
+            notices: VecDeque::new(),
+            observers: Receivers::default(),
+            ready: RoundRobin::default(),
+            timers: Timers::default(),
+            replying: VecDeque::new(),
+        }
+    }
+
+    /// How many are established, and how many half open.
+    pub(in crate::ub) fn count(&self) -> (usize, usize) {
+        let established = self.table.iter().filter(|(_, channel)| channel.handshake.is_none());
+        (established.count(), self.half_open.len())
+    }
+
+    pub(super) fn admit(&mut self, index: usize) {
+        self.ready.admit(index);
+        self.timers.admit(index);
+    }
+
+    /// Gives a channel a transaction, with its jetty if that is the first in its lane.
+    #[inline]
+    pub(in crate::ub) fn enlist(&mut self, index: u32, jetty: Option<JettyId>) {
+        self.table[index as usize].sender.outbox.enlist(jetty);
+        self.ready.wake(index as usize);
+    }
+
+    #[inline]
+    pub(in crate::ub) fn enlist_access(&mut self, index: u32, access: AccessId) {
+        self.table[index as usize].sender.outbox.enlist_access(access);
+        self.ready.wake(index as usize);
+    }
+
+    /// Takes back a transaction whose sender has gone.
+    pub(in crate::ub) fn withdraw(&mut self, index: u32, has_started: bool) {
+        self.table[index as usize].sender.outbox.withdraw(has_started);
+        self.settle(index as usize);
+    }
+
+    /// The channel with our number `tpn`, if the packet is from its peer's address.
+    #[inline]
+    pub(super) fn find(&self, incoming: &Incoming<'_>, tpn: Tpn) -> Option<usize> {
+        let index = *self.by_tpn.get(&tpn)? as usize;
+        (self.table[index].ends.route.envelope.addresses().1 == incoming.source).then_some(index)
+    }
+
+    /// Takes a packet with an RTPH.
+    #[inline]
+    pub(in crate::ub) fn handle_packet(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        incoming: &Incoming<'_>,
+        rtph: &Rtph,
+    ) {
+        let is_data = matches!(incoming.packet.header, Header::Reliable { .. });
+        let index = self.find(incoming, rtph.destination);
+        let Some(index) = index.filter(|&index| self.table[index].ends.theirs == rtph.source)
+        else {
+            cx.shared.counters.ub_dropped_unknown += 1;
+            return if is_data {
+                self.reset(incoming, rtph)
+            };
+        };
+        let channel = &self.table[index];
+        if channel.handshake.is_some() {
+            let knows_psn =
+                matches!(channel.receiver.standing(rtph.psn).1, Standing::Next | Standing::Early);
+            if !(is_data && knows_psn && channel.is_half_open())
+                || self.confirm(cx, index).is_none()
+            {
+                return cx.shared.counters.ub_dropped_invalid += 1;
+            }
+        }
+        let channel = &mut self.table[index];
+        let marked = incoming.traffic_class & ECN_MARKED == ECN_MARKED;
+        cx.shared.counters.ub_ecn_marked += u64::from(marked);
+        if let Some(observer) = channel.observer.filter(|_| is_data) {
+            let bytes = incoming.packet.payload.len() as u32;
+            let arrival = Arrival { bytes, marked, feedback: Feedback::default() };
+            self.observers.get(observer).on_data(cx.now, FlowId(index as u32), &arrival);
+        }
+        match channel.handle_packet(cx, above, memory, incoming.packet) {
+            Ok(()) => self.settle(index),
+            Err(end) => self.close(cx, above, index, end),
+        }
+    }
+
+    #[inline]
+    pub(in crate::ub) fn poll_timeout(&self) -> Option<Instant> {
+        Instant::earliest(self.timers.earliest(), self.observers.poll_timeout())
+    }
+
+    #[inline]
+    pub(in crate::ub) fn handle_timeout(&mut self, cx: &mut Context<'_>, above: &mut Transactions) {
+        while let Some(index) = self.timers.pop_due(cx.now) {
+            match self
+                .table
+                .get_mut(index)
+                .map(|channel| channel.handle_timeout(cx, self.settings.patience()))
+            {
+                Some(Ok(())) => self.settle(index),
+                Some(Err(end)) => self.close(cx, above, index, end),
+                None => {}
+            }
+        }
+    }
+
+    #[inline]
+    pub(in crate::ub) fn has_data(&self) -> bool {
+        self.ready.len() > 0
+    }
+
+    #[inline]
+    pub(in crate::ub) fn has_replies(&self) -> bool {
+        !self.replying.is_empty() || !self.notices.is_empty()
+    }
+
+    /// Whether a response or a released TAACK waits for its turn.
+    pub(in crate::ub) fn has_responses(&self) -> bool {
+        self.ready
+            .iter()
+            .filter_map(|index| self.table.get(index))
+            .any(|channel| channel.sender.outbox.has_replies())
+    }
+
+    /// Makes every delayed acknowledgement due.
+    pub(in crate::ub) fn hurry(&mut self) {
+        for index in 0..self.table.capacity() {
+            if let Some(channel) = self.table.get_mut(index) {
+                channel.receiver.hurry();
+                self.settle(index);
+            }
+        }
+    }
+
+    /// Sends up to `budget` packets, shared fairly among the channels that have any.
+    #[inline]
+    pub(in crate::ub) fn poll_transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        budget: usize,
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let (mut sent, mut blocked) = (0, 0);
+        while sent < budget
+            && blocked < self.ready.len()
+            && let Some((index, allowance)) = self.ready.turn()
+        {
+            let Some(channel) = self.table.get_mut(index) else {
+                self.ready.rest();
+                continue;
+            };
+            let (mut step, mut spent) = (Step::Sent(0), 0);
+            while sent < budget && spent < allowance {
+                step = channel.poll_transmit(cx, above, outlet);
+                let Step::Sent(cost) = step else { break };
+                (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
+            }
+            match step {
+                Step::Sent(_) if channel.wants_turn() => self.ready.charge(spent),
+                Step::Sent(_) | Step::Idle => self.ready.rest(),
+                Step::Blocked if spent > 0 => self.ready.charge(spent),
+                Step::Blocked => {
+                    blocked += 1;
+                    self.ready.pass();
+                }
+            }
+            self.note_debts(index);
+        }
+        sent
+    }
+
+    /// Sends the TAACKs, acknowledgements and notifications that are owed.
+    #[inline]
+    pub(in crate::ub) fn poll_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let mut sent = if self.notices.is_empty() { 0 } else { self.send_notices(outlet) };
+        for _ in 0..self.replying.len() {
+            let Some(index) = self.replying.pop_front() else { break };
+            if let Some(channel) = self.table.get_mut(index) {
+                channel.is_replying = false;
+                sent += channel.poll_replies(cx, above, outlet);
+                self.settle(index);
+            }
+        }
+        while let Some((flow, control)) = self.observers.poll_control(cx.now) {
+            if let Some(channel) =
+                self.table.get(flow.0 as usize).filter(|_| control == Control::Notification)
+            {
+                let header =
+                    Header::Notification { rtph: channel.ends.rtph(0, 0), severity: LIGHT };
+                sent += usize::from(
+                    channel.ends.send(outlet, header, Source::default()) != Step::Blocked,
+                );
+            }
+        }
+        sent
+    }
+
+    /// Schedules whatever a channel needs after some input.
+    #[inline]
+    pub(super) fn settle(&mut self, index: usize) {
+        if self.table[index].wants_turn() {
+            self.ready.wake(index);
+        }
+        self.note_debts(index);
+    }
+
+    #[inline]
+    fn note_debts(&mut self, index: usize) {
+        let channel = &mut self.table[index];
+        self.timers.arm(index, channel.poll_timeout());
+        if channel.owes_reply() && !std::mem::replace(&mut channel.is_replying, true) {
+            self.replying.push_back(index);
+        }
+    }
+
+    #[cold]
+    pub(super) fn close(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        index: usize,
+        end: End,
+    ) {
+        let channel = *self.table.remove(index);
+        self.by_tpn.remove(&channel.ends.ours);
+        if let Some(name) = channel.request_name() {
+            self.half_open.remove(&name);
+        }
+        if let Some(observer) = channel.observer {
+            self.observers.get(observer).on_close(FlowId(index as u32));
+        }
+        channel.receiver.close(cx, above);
+        let Some(id) = channel.peer else { return };
+        let members = cx.shared.peers.get(id).into_iter().flat_map(|peer| &mut peer.members);
+        members.for_each(|member| _ = member.take_if(|member| *member as usize == index));
+        cx.shared.peers.let_go(id);
+        match end {
+            End::Idle => cx.shared.counters.ub_channels_released += 1,
+            End::Failed(_) => cx.shared.counters.ub_channels_failed += 1,
+        }
+        if channel.sender.outbox.claims > 0 {
+            let status = if let End::Failed(status) = end { status } else { Status::AckTimeout };
+            above.initiators.on_channel_failure(cx, index as u32, status);
+        }
+    }
+}

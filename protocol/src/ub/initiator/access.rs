@@ -1,0 +1,178 @@
+//! Loads, stores and atomics of one packet, which use no jetty and no queue (section 8.3).
+
+use rustc_hash::FxHashMap;
+
+use super::{Attempt, Content, Cut, Outcome, Started, Ticket};
+use crate::memory::Source;
+use crate::ub::channel::Channels;
+use crate::ub::shared::Context;
+use crate::ub::{Error, JettyId, PeerId, Status, Then, Verb, limits};
+use crate::wire::Chunks;
+use crate::wire::ub::{self as wire, Initiator};
+
+/// Names a load, a store or an atomic until its outcome has been taken. It is the TASSN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AccessId(pub(in crate::ub) u16);
+
+#[derive(Debug)]
+struct Access {
+    verb: Verb,
+    /// What is stored, or what has come back.
+    bytes: Vec<u8>,
+    channel: u32,
+    msn: Option<u32>,
+    outcome: Option<Status>,
+}
+
+#[derive(Debug, Default)]
+pub(in crate::ub) struct Accesses {
+    table: FxHashMap<AccessId, Access>,
+    next_tassn: u16,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Accesses {
+    /// The sender that they name: the first of the well-known jetties that are left to users.
+    pub(super) const JETTY: JettyId = JettyId(32);
+
+    #[inline]
+    pub(in crate::ub) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline]
+    pub(in crate::ub) fn begin(
+        &mut self,
+        cx: &mut Context<'_>,
+        channels: &mut Channels,
+        (peer, verb): (PeerId, Verb),
+        bytes: &[u8],
+    ) -> Result<AccessId, Error> {
+        Error::check_limit("bytes per load or store", bytes.len(), limits::ACCESS)?;
+        Error::check_limit("loads and stores at once", self.len() + 1, limits::ACCESSES)?;
+        verb.check_len(bytes.len() as u32)?;
+        if !verb.fetches() && !matches!(verb, Verb::Write(_, Then::Nothing)) {
+            return Err(Error::Axes("a store is a plain Write; use a jetty for anything more"));
+        }
+        cx.shared.peers.get(peer)?;
+        let id = loop {
+            self.next_tassn = self.next_tassn.wrapping_add(1);
+            if !self.table.contains_key(&AccessId(self.next_tassn)) {
+                break AccessId(self.next_tassn);
+            }
+        };
+        let channel = channels.pick(cx, peer);
+        channel.into_iter().for_each(|channel| channels.enlist_access(channel, id));
+        let mut copy = self.spare.pop().unwrap_or_default();
+        bytes.clone_into(&mut copy);
+        let outcome = channel.is_none().then_some(Status::NoChannel);
+        let channel = channel.unwrap_or_default();
+        self.table.insert(id, Access { verb, bytes: copy, channel, msn: None, outcome });
+        Ok(id)
+    }
+
+    #[inline]
+    pub(in crate::ub) fn is_done(&self, id: AccessId) -> bool {
+        self.table.get(&id).is_none_or(|access| access.outcome.is_some())
+    }
+
+    /// Forgets the access, and returns its outcome if it has one. `out` gets what a load brought.
+    #[inline]
+    pub(in crate::ub) fn end(
+        &mut self,
+        channels: &mut Channels,
+        id: AccessId,
+        out: &mut [u8],
+    ) -> Option<Status> {
+        let Access { bytes, channel, msn, outcome, .. } = self.table.remove(&id)?;
+        match outcome {
+            Some(Status::Success) if out.len() == bytes.len() => out.copy_from_slice(&bytes),
+            Some(_) => {}
+            None => channels.withdraw(channel, msn.is_some()),
+        }
+        self.spare.push(bytes);
+        outcome
+    }
+
+    #[inline]
+    pub(in crate::ub) fn start(&mut self, id: AccessId, channel: u32, msn: u32) -> Option<Started> {
+        let access = self.table.get_mut(&id)?;
+        if (access.channel, access.msn, access.outcome) != (channel, None, None) {
+            return None;
+        }
+        access.msn = Some(msn);
+        let payload = access.verb.payload(access.bytes.len() as u32, 0);
+        Some(Started {
+            ticket: Ticket { jetty: Self::JETTY, tassn: id.0 },
+            payload,
+            is_fused: false,
+        })
+    }
+
+    #[inline]
+    fn find(&mut self, attempt: Attempt) -> Option<&mut Access> {
+        self.table.get_mut(&AccessId(attempt.ticket.tassn)).filter(|access| access.is(attempt))
+    }
+
+    #[inline]
+    pub(super) fn content<'a>(
+        &'a self,
+        attempt: Attempt,
+        cut: Cut,
+        scratch: &'a mut [u8; 16],
+    ) -> Option<Content<'a>> {
+        let tassn = attempt.ticket.tassn;
+        let Access { verb, bytes, .. } =
+            self.table.get(&AccessId(tassn)).filter(|access| access.is(attempt))?;
+        let header = verb.header(bytes.len() as u32, 0, 0, true);
+        let payload = match verb {
+            Verb::Atomic(_, atomic) => atomic.operands(bytes.len(), scratch).into(),
+            _ => Source::new(bytes, &[], 0, cut.len),
+        };
+        Some((
+            wire::Request { tassn, initiator: Initiator::Jetty(Self::JETTY.0), ..header },
+            Ok(payload),
+        ))
+    }
+
+    #[inline]
+    pub(super) fn place(
+        &mut self,
+        attempt: Attempt,
+        offset: u64,
+        bytes: Chunks<'_>,
+    ) -> Result<(), Status> {
+        let fits = |access: &&mut Access| {
+            access.verb.fetches() && (offset, bytes.len()) == (0, access.bytes.len())
+        };
+        let access = self.find(attempt).filter(fits).ok_or(Status::BadResponse)?;
+        access.bytes.clear();
+        bytes.parts().for_each(|part| access.bytes.extend_from_slice(part));
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn conclude(&mut self, attempt: Attempt, outcome: Outcome) -> bool {
+        let Some(access) = self.find(attempt) else { return false };
+        let response = access.verb.fetches().then_some(access.bytes.len() as u32);
+        access.outcome = Some(match outcome {
+            Outcome::Executed(bytes) if bytes == response => Status::Success,
+            Outcome::Failed(status) => status,
+            _ => Status::BadResponse,
+        });
+        true
+    }
+
+    pub(super) fn on_channel_failure(&mut self, channel: u32, status: Status) {
+        for access in self.table.values_mut().filter(|access| access.channel == channel) {
+            access.outcome.get_or_insert(status);
+        }
+    }
+}
+
+impl Access {
+    #[inline]
+    fn is(&self, attempt: Attempt) -> bool {
+        self.outcome.is_none() && attempt.is(self.channel, self.msn)
+    }
+}

@@ -1,0 +1,97 @@
+//! Where a device meets its links.
+
+use std::net::IpAddr;
+
+use crate::memory::{Fault, Source};
+use crate::multipath::PathId;
+use crate::wire::ip::{Datagram, Envelope};
+use crate::wire::ub::{Header, Packet};
+
+/// The way to a peer. A channel keeps its own, so strangers leave nothing behind in the links.
+#[derive(Clone, Debug)]
+pub struct Route {
+    /// Names a link. Its meaning belongs to the [`Outlet`].
+    pub link: u8,
+    /// The most packets to keep in flight on it.
+    pub max_window: u32,
+    /// The outer headers.
+    pub envelope: Envelope,
+}
+
+/// How to answer a frame, should its sender be a stranger.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WayBack {
+    /// As in [`Route`].
+    pub link: u8,
+    /// As in [`Route`].
+    pub max_window: u32,
+    /// Our MAC address, and the one that the frame came from.
+    pub macs: [[u8; 6]; 2],
+}
+
+/// A packet whose ICRC has been verified.
+#[derive(Clone, Copy, Debug)]
+pub struct Incoming<'a> {
+    pub(super) packet: &'a Packet<'a>,
+    pub(super) source: IpAddr,
+    destination: IpAddr,
+    pub(super) traffic_class: u8,
+    way_back: WayBack,
+}
+
+impl<'a> Incoming<'a> {
+    /// The packet that `datagram` held.
+    #[inline]
+    pub fn new(datagram: &Datagram<'_>, packet: &'a Packet<'a>, way_back: WayBack) -> Self {
+        let Datagram { source, destination, traffic_class, .. } = *datagram;
+        Self { packet, source, destination, traffic_class, way_back }
+    }
+
+    pub(super) fn route_back(&self) -> Option<Route> {
+        let WayBack { link, max_window, macs: [ours, theirs] } = self.way_back;
+        let envelope = Envelope::new((ours, self.destination), (theirs, self.source))?;
+        Some(Route { link, max_window, envelope })
+    }
+}
+
+/// A packet to send. The link adds the outer headers, copies the payload and seals the ICRC.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transmit<'a> {
+    /// Where to.
+    pub route: &'a Route,
+    /// Which source port to use.
+    pub path: PathId,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// The transport and transaction headers.
+    pub header: Header,
+    /// Where the payload is.
+    pub payload: Source<'a>,
+}
+
+/// Takes a device's packets.
+pub trait Outlet {
+    /// Whether `route` can take a full packet now.
+    fn has_room(&mut self, route: &Route) -> bool;
+
+    /// Takes a packet that there is room for. Fails only if its payload cannot be read.
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
+}
+
+/// What came of offering a channel the chance to send one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It sent one, at this [`cost`].
+    Sent(u32),
+    /// It has nothing to send until a post, a packet or a timer.
+    Idle,
+    /// Its link is full.
+    Blocked,
+}
+
+/// What a packet costs its sender's turn. A software link pays mostly per packet.
+#[inline]
+pub(super) fn cost(payload: u32) -> u32 {
+    payload + 256
+}

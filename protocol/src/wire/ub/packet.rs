@@ -1,0 +1,55 @@
+//! Whole packets, from and to frames.
+
+use super::Header;
+use super::fields::Reader;
+use crate::wire::ip::Datagram;
+use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
+use crate::wire::{Chunks, Malformed};
+
+/// A received packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// The transport and transaction headers.
+    pub header: Header,
+    /// The payload, without padding.
+    pub payload: Chunks<'a>,
+}
+
+impl<'a> Packet<'a> {
+    /// Parses a UDP payload. This skips the ICRC: see [`has_valid_icrc`].
+    #[inline]
+    pub fn parse(datagram: &Datagram<'a>) -> Result<Self, Malformed> {
+        datagram.check_length()?;
+        let (bytes, mut reader) = (datagram.payload, Reader(datagram.payload.head()));
+        let (header, pad) = Header::parse(&mut reader)?;
+        let header_len = bytes.head().len() - reader.0.len();
+        let padded = bytes.len().checked_sub(header_len + ICRC_LEN).ok_or(Malformed::Truncated)?;
+        if padded % 4 != 0 || padded < pad || (padded > 0 && header.transaction().is_none()) {
+            return Err(Malformed::Payload);
+        }
+        Ok(Self { header, payload: bytes.slice(header_len..header_len + padded - pad) })
+    }
+}
+
+/// Whether the datagram is whole and ends in the right ICRC, whatever its opcode.
+#[inline]
+pub fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
+    Seal::UB.holds(datagram)
+}
+
+/// A packet on its way into a frame.
+pub type Outgoing<'a> = seal::Outgoing<'a, Header>;
+
+impl Sealed for Header {
+    const SEAL: Seal = Seal::UB;
+
+    #[inline]
+    fn header_len(&self) -> usize {
+        self.wire_len()
+    }
+
+    #[inline]
+    fn write(&self, mut place: &mut [u8], pad: usize) {
+        self.emit(&mut place, pad);
+    }
+}

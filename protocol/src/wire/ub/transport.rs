@@ -1,0 +1,277 @@
+//! The transport layer's headers: RTPH, UTPH and their extensions (section 6.2).
+
+use std::fmt;
+
+use super::Transaction;
+use super::fields::{Length, Reader, Writer, flag, get, put};
+use crate::wire::Malformed;
+use crate::wire::roce::Psn;
+
+const UNRELIABLE: u8 = 0;
+const RELIABLE: u8 = 1;
+const TPACK: u8 = 2;
+const TPACK_CC: u8 = 3;
+const TPSACK: u8 = 5;
+const TPSACK_CC: u8 = 6;
+const CNP: u8 = 8;
+/// The NLP that puts a UPIH and an EIDH before the transaction headers.
+const WITH_EIDS: u32 = 1;
+
+/// A 24-bit channel number. Ours carry the process's slot in the top byte, as queue pairs do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tpn(pub u32);
+
+/// Names an entity: one endpoint, from its opening to its end. Ours end in the process's slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Eid(pub [u8; 16]);
+
+impl Eid {
+    /// The byte that tells apart the anyrdma processes of a host.
+    pub const fn slot(self) -> u8 {
+        self.0[15]
+    }
+}
+
+/// As an IPv6 address is written.
+impl fmt::Display for Eid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        std::net::Ipv6Addr::from(self.0).fmt(f)
+    }
+}
+
+/// What every packet of a channel starts with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rtph {
+    /// The sender's number for the channel.
+    pub source: Tpn,
+    /// The recipient's.
+    pub destination: Tpn,
+    /// A data packet's own. In a TPNAK the first that is missing, and in other acknowledgements
+    /// the one before that.
+    pub psn: Psn,
+    /// TPMSN, which numbers a channel's operations in 24 bits.
+    pub msn: u32,
+}
+
+/// Which packets have come, from a TPSACK's own PSN on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bitmap {
+    /// MaxRcvPSN.
+    pub highest: Psn,
+    bytes: [u8; Self::MAX_BITS / 8],
+    /// The bitmap has 64 bits, times two to the power of this.
+    size: u8,
+}
+
+impl Bitmap {
+    /// The most packets that it covers.
+    pub const MAX_BITS: usize = 1024;
+
+    /// The shortest bitmap with these bits set. Those that do not fit are left out.
+    pub fn new(highest: Psn, bits: impl IntoIterator<Item = usize>) -> Self {
+        let mut bitmap = Self { highest, bytes: [0; _], size: 0 };
+        for bit in bits.into_iter().filter(|&bit| bit < Self::MAX_BITS) {
+            bitmap.bytes[bit / 8] |= 1 << (bit % 8);
+            bitmap.size = bitmap.size.max((bit / 64 + 1).next_power_of_two().ilog2() as u8);
+        }
+        bitmap
+    }
+
+    /// As on the wire: bit `i` is in byte `i / 8`, under the mask `1 << (i % 8)`.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..8 << self.size]
+    }
+
+    /// The bits that are set, in rising order.
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        (0..8 * self.as_bytes().len()).filter(|bit| self.bytes[bit / 8] >> (bit % 8) & 1 == 1)
+    }
+
+    fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let word = reader.u32()?;
+        let mut bitmap = Self::new(Psn::new(word), []);
+        bitmap.size = get(word, 24, 3) as u8;
+        let bytes = bitmap.bytes.get_mut(..8 << bitmap.size).ok_or(Malformed::Payload)?;
+        for part in bytes.as_chunks_mut::<8>().0 {
+            *part = reader.bytes()?;
+        }
+        Ok(bitmap)
+    }
+}
+
+/// What an acknowledgement says besides its PSN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ack {
+    /// A TPACK.
+    Plain,
+    /// A TPNAK.
+    Gap,
+    /// A TPSACK.
+    Selective(Bitmap),
+    /// A TPACK with another RSPST and RSPINFO, which stands in for a TAACK.
+    Other(u8, u8),
+}
+
+/// All headers of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants explain their fields")]
+pub enum Header {
+    /// A packet outside any channel, with the EIDs of its sender and its recipient.
+    Unreliable { eids: Option<(Eid, Eid)>, transaction: Transaction },
+    /// A packet of an operation. One without a transaction is a dummy, and only fills its PSN.
+    Reliable { rtph: Rtph, is_last: bool, wants_ack: bool, transaction: Option<Transaction> },
+    /// An acknowledgement, with any CETPH.
+    Ack { rtph: Rtph, ack: Ack, congestion: Option<[u8; 8]> },
+    /// A CNP, with its ECN field.
+    Notification { rtph: Rtph, severity: u8 },
+}
+
+impl Header {
+    /// The TPOpcode.
+    #[inline]
+    pub fn opcode(&self) -> u8 {
+        match self {
+            Self::Unreliable { .. } => UNRELIABLE,
+            Self::Reliable { .. } => RELIABLE,
+            Self::Ack { ack: Ack::Selective(_), congestion: None, .. } => TPSACK,
+            Self::Ack { ack: Ack::Selective(_), .. } => TPSACK_CC,
+            Self::Ack { congestion: None, .. } => TPACK,
+            Self::Ack { .. } => TPACK_CC,
+            Self::Notification { .. } => CNP,
+        }
+    }
+
+    /// The RTPH, unless the packet has a UTPH.
+    #[inline]
+    pub fn rtph(&self) -> Option<&Rtph> {
+        match self {
+            Self::Unreliable { .. } => None,
+            Self::Reliable { rtph, .. }
+            | Self::Ack { rtph, .. }
+            | Self::Notification { rtph, .. } => Some(rtph),
+        }
+    }
+
+    /// The transaction headers, if it has any.
+    #[inline]
+    pub fn transaction(&self) -> Option<&Transaction> {
+        match self {
+            Self::Unreliable { transaction, .. } => Some(transaction),
+            Self::Reliable { transaction, .. } => transaction.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The slot of the process that it is for.
+    #[inline]
+    pub fn slot(&self) -> u8 {
+        match self {
+            Self::Unreliable { eids: Some((_, to)), .. } => to.slot(),
+            _ => self.rtph().map_or(0, |rtph| (rtph.destination.0 >> 16) as u8),
+        }
+    }
+
+    /// Also returns the number of pad bytes.
+    #[inline]
+    pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Self, usize), Malformed> {
+        let (first, second, third, fourth) =
+            (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
+        let (opcode, pad, next) = (get(first, 24, 7) as u8, get(first, 20, 2), get(first, 16, 4));
+        if get(first, 22, 2) != 0 {
+            return Err(Malformed::Version);
+        }
+        let rtph = Rtph {
+            source: Tpn(get(first, 0, 16) << 8 | get(second, 24, 8)),
+            destination: Tpn(get(second, 0, 24)),
+            psn: Psn::new(third),
+            msn: get(fourth, 0, 24),
+        };
+        let header = match opcode {
+            UNRELIABLE | RELIABLE if next > WITH_EIDS => return Err(Malformed::Opcode),
+            UNRELIABLE => Self::Unreliable {
+                eids: reader.optional(next == WITH_EIDS, read_eids)?,
+                transaction: Transaction::parse(reader)?,
+            },
+            RELIABLE => {
+                // The channel has named both entities already.
+                reader.optional(next == WITH_EIDS, read_eids)?;
+                Self::Reliable {
+                    rtph,
+                    is_last: flag(first, 31),
+                    wants_ack: flag(third, 31),
+                    transaction: reader.optional(!flag(third, 30), Transaction::parse)?,
+                }
+            }
+            TPACK | TPACK_CC | TPSACK | TPSACK_CC => {
+                let congestion =
+                    reader.optional(matches!(opcode, TPACK_CC | TPSACK_CC), Reader::bytes)?;
+                let ack = match (get(fourth, 29, 3) as u8, get(fourth, 24, 5) as u8) {
+                    _ if opcode >= TPSACK => Ack::Selective(Bitmap::parse(reader)?),
+                    (0, 0) => Ack::Plain,
+                    (3, 0) => Ack::Gap,
+                    (status, info) => Ack::Other(status, info),
+                };
+                Self::Ack { rtph, ack, congestion }
+            }
+            CNP => Self::Notification { rtph, severity: reader.bytes::<16>()?[0] >> 6 },
+            _ => return Err(Malformed::Opcode),
+        };
+        Ok((header, pad as usize))
+    }
+
+    #[inline]
+    pub(super) fn wire_len(&self) -> usize {
+        let mut len = Length::default();
+        self.emit(&mut len, 0);
+        len.0
+    }
+
+    #[inline]
+    pub(super) fn emit(&self, out: &mut impl Writer, pad: usize) {
+        let (mut first, mut third, mut fourth) =
+            (put(self.opcode(), 24, 7) | put(pad as u32, 20, 2), 0, 0);
+        match *self {
+            Self::Unreliable { eids: Some(_), .. } => first |= put(WITH_EIDS, 16, 4),
+            Self::Reliable { is_last, wants_ack, ref transaction, .. } => {
+                first |= put(is_last, 31, 1);
+                third = put(wants_ack, 31, 1) | put(transaction.is_none(), 30, 1);
+            }
+            Self::Ack { ack: Ack::Gap, .. } => fourth = put(3_u8, 29, 3),
+            Self::Ack { ack: Ack::Other(status, info), .. } => {
+                fourth = put(status, 29, 3) | put(info, 24, 5);
+            }
+            _ => {}
+        }
+        let Rtph { source, destination, psn, msn } = self.rtph().copied().unwrap_or_default();
+        out.u32(first | get(source.0, 8, 16));
+        out.u32(put(source.0, 24, 8) | put(destination.0, 0, 24));
+        out.u32(third | psn.get());
+        out.u32(fourth | put(msn, 0, 24));
+        match self {
+            Self::Unreliable { eids: Some((from, to)), .. } => {
+                out.u32(0);
+                out.bytes(&from.0);
+                out.bytes(&to.0);
+            }
+            Self::Ack { ack, congestion, .. } => {
+                congestion.iter().for_each(|bytes| out.bytes(bytes));
+                if let Ack::Selective(bitmap) = ack {
+                    out.u32(put(bitmap.size, 24, 3) | bitmap.highest.get());
+                    out.bytes(bitmap.as_bytes());
+                }
+            }
+            Self::Notification { severity, .. } => {
+                out.u32(put(*severity, 30, 2));
+                out.bytes(&[0; 12]);
+            }
+            _ => {}
+        }
+        self.transaction().iter().for_each(|transaction| transaction.emit(out));
+    }
+}
+
+/// Skips the UPIH, since we have no partitions.
+fn read_eids(reader: &mut Reader<'_>) -> Result<(Eid, Eid), Malformed> {
+    reader.u32()?;
+    Ok((Eid(reader.bytes()?), Eid(reader.bytes()?)))
+}

@@ -1,0 +1,130 @@
+//! An engine's two protocols as one: RoCE always, and Unified Bus once something has asked for it.
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Regions;
+use anyrdma_protocol::roce::{self, CqId};
+use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
+
+use super::{Engine, now};
+
+/// What a caller polls or sleeps for.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited {
+    Cq(CqId),
+    Jfc(JfcId),
+    Access(AccessId),
+}
+
+impl Awaited {
+    #[inline]
+    pub(super) fn has_come(self, roce: &roce::Device, ub: Option<&ub::Device>) -> bool {
+        match self {
+            Self::Cq(cq) => roce.peek_cq(cq).next().is_some(),
+            Self::Jfc(jfc) => ub.is_some_and(|ub| ub.peek_jfc(jfc).next().is_some()),
+            Self::Access(access) => ub.is_some_and(|ub| ub.is_done(access)),
+        }
+    }
+}
+
+macro_rules! of_either {
+    ($($name:ident)*) => {$(
+        #[inline]
+        pub(super) fn $name(&self) -> bool {
+            self.device.$name() || self.ub.as_ref().is_some_and(|ub| ub.$name())
+        }
+    )*};
+}
+
+impl Engine {
+    of_either!(has_data has_replies has_responses has_outstanding_requests has_outstanding_work);
+
+    /// # Panics
+    /// Unless Unified Bus has been started, as it has if any of its objects exists.
+    #[inline]
+    pub(crate) fn ub_parts(&mut self) -> (&mut ub::Device, &mut Regions) {
+        (
+            self.ub.as_mut().expect("every Unified Bus object comes from a context"),
+            self.device.regions(),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn post_ub(
+        &mut self,
+        jetty: JettyId,
+        request: &ub::Request<'_>,
+    ) -> Result<(), ub::Error> {
+        let (ub, regions) = self.ub_parts();
+        ub.post(regions, jetty, request).map(|is_alone| self.on_posted(1, is_alone))
+    }
+
+    #[inline]
+    pub(crate) fn begin_access(
+        &mut self,
+        peer: PeerId,
+        verb: Verb,
+        bytes: &[u8],
+    ) -> Result<AccessId, ub::Error> {
+        let (now, (ub, regions)) = (now(), self.ub_parts());
+        ub.begin_access(now, regions, peer, verb, bytes).inspect(|_| {
+            self.send_posts(now);
+            self.hand_over_leftovers();
+        })
+    }
+
+    #[inline]
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        Instant::earliest(
+            self.device.poll_timeout(),
+            self.ub.as_ref().and_then(|ub| ub.poll_timeout()),
+        )
+    }
+
+    #[inline]
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        self.device.handle_timeout(now);
+        if let Some(ub) = &mut self.ub {
+            ub.handle_timeout(now, self.device.regions());
+        }
+    }
+
+    /// Whether ACKs are owed to a peer whose message the caller is about to see.
+    #[inline]
+    pub(super) fn may_reply_soon(&self, awaited: Awaited) -> bool {
+        use {roce::CompletionKind as Roce, ub::CompletionKind as Ub};
+        self.has_replies()
+            && match (awaited, &self.ub) {
+                (Awaited::Cq(cq), _) => self
+                    .device
+                    .peek_cq(cq)
+                    .any(|done| matches!(done.kind, Roce::Receive | Roce::ReceiveWrite)),
+                (Awaited::Jfc(jfc), Some(ub)) => {
+                    ub.peek_jfc(jfc).any(|kind| matches!(kind, Ub::Receive | Ub::ReceiveWrite))
+                }
+                _ => false,
+            }
+    }
+
+    /// The protocols take turns at going first, so that a full link starves neither.
+    #[inline]
+    pub(super) fn send_data(&mut self, now: Instant) -> usize {
+        self.queued_posts = 0;
+        let Self { device, links, is_ub_first, .. } = self;
+        let batch = links.batch();
+        let Some(ub) = self.ub.as_mut().filter(|ub| ub.has_data()) else {
+            return device.poll_transmit(now, batch, links);
+        };
+        *is_ub_first ^= true;
+        let before = if *is_ub_first { 0 } else { device.poll_transmit(now, batch, links) };
+        let sent = before + ub.poll_transmit(now, device.regions(), batch, links);
+        sent + if *is_ub_first { device.poll_transmit(now, batch, links) } else { 0 }
+    }
+
+    #[inline]
+    pub(super) fn send_acks(&mut self, now: Instant) -> usize {
+        self.ack_hold.release();
+        let Self { device, ub, links, .. } = self;
+        device.poll_replies(now, links)
+            + ub.as_mut().map_or(0, |ub| ub.poll_replies(now, device.regions(), links))
+    }
+}
