@@ -191,7 +191,8 @@ impl Ledger {
     #[inline]
     fn make_room(&mut self) {
         if self.records.len() == self.records.capacity() {
-            self.records.reserve((self.link.max_window + Self::MAX_BURST) as usize);
+            let busy = (self.link.max_window + Self::MAX_BURST) as usize;
+            self.records.reserve(if self.records.is_empty() { QUIET_CAPACITY } else { busy });
         }
     }
 
@@ -240,7 +241,7 @@ impl Ledger {
 
     /// Gives back the memory that a busy time has taken.
     pub fn trim(&mut self) {
-        self.records.shrink_to(QUIET_CAPACITY);
+        self.records.shrink_to_fit();
     }
 
     /// Gives up everything in flight as lost, to be resent in order.

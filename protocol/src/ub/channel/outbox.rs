@@ -46,10 +46,21 @@ enum Turn {
 
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
-    /// The operation in progress, with the bytes that have left and its length.
-    current: Option<(Load, u32, u32)>,
+    /// Most channels are quiet most of the time, and then have none.
+    queues: Option<Box<Queues>>,
     /// That of the newest operation.
     msn: u32,
+    /// Our transactions that it has been given, and those of them that have started.
+    pub(super) claims: u32,
+    awaiting: u32,
+    /// The TAACKs so far that report no success.
+    pub(super) refusals: u32,
+}
+
+#[derive(Debug, Default)]
+struct Queues {
+    /// The operation in progress, with the bytes that have left and its length.
+    current: Option<(Load, u32, u32)>,
     /// These and `accesses` go first. They are few, and someone waits for each.
     taacks: VecDeque<Answer>,
     /// How many of them may leave. The others wait, to merge and to stay behind a reply.
@@ -60,25 +71,30 @@ pub(super) struct Outbox {
     turns: VecDeque<Turn>,
     /// What the current turn has cost.
     spent: u32,
-    /// Our transactions that it has been given, and those of them that have started.
-    pub(super) claims: u32,
-    awaiting: u32,
-    /// The TAACKs so far that report no success.
-    pub(super) refusals: u32,
 }
 
 impl Outbox {
+    #[inline]
+    fn queues(&mut self) -> &mut Queues {
+        self.queues.get_or_insert_default()
+    }
+
+    #[inline]
+    fn any(&self, holds: impl FnOnce(&Queues) -> bool) -> bool {
+        self.queues.as_deref().is_some_and(holds)
+    }
+
     /// Takes a transaction. If that is the first in a jetty's lane, the jetty gets a turn.
     #[inline]
     pub(super) fn enlist(&mut self, jetty: Option<JettyId>) {
         self.claims += 1;
-        self.turns.extend(jetty.map(Turn::Jetty));
+        self.queues().turns.extend(jetty.map(Turn::Jetty));
     }
 
     #[inline]
     pub(super) fn enlist_access(&mut self, access: AccessId) {
         self.claims += 1;
-        self.accesses.push_back(access);
+        self.queues().accesses.push_back(access);
     }
 
     #[inline]
@@ -104,10 +120,10 @@ impl Outbox {
         if reply.answer.opcode == Opcode::TAACK {
             return self.taack(reply.answer);
         }
-        let kind = usize::from(reply.len > SHORT);
-        self.responses[kind].push_back(reply);
-        if !std::mem::replace(&mut self.has_turn[kind], true) {
-            self.turns.push_back(Turn::Responses(kind));
+        let (queues, kind) = (self.queues(), usize::from(reply.len > SHORT));
+        queues.responses[kind].push_back(reply);
+        if !std::mem::replace(&mut queues.has_turn[kind], true) {
+            queues.turns.push_back(Turn::Responses(kind));
         }
     }
 
@@ -115,57 +131,57 @@ impl Outbox {
     pub(super) fn taack(&mut self, answer: Answer) {
         let is_success = matches!(answer.verdict, Verdict::Success { .. });
         self.refusals = (self.refusals + u32::from(!is_success)) & MSN_MASK;
-        if let Some(Answer { initiator, tassn, verdict: Verdict::Success { more }, .. }) =
-            self.taacks.back_mut()
-            && is_success
-            && *more + 1 < Verdict::MAX_MERGED
-            && (*initiator, tassn.wrapping_add(u16::from(*more) + 1))
-                == (answer.initiator, answer.tassn)
-        {
-            return *more += 1;
+        let taacks = &mut self.queues().taacks;
+        match taacks.back_mut() {
+            Some(Answer { initiator, tassn, verdict: Verdict::Success { more }, .. })
+                if is_success
+                    && *more + 1 < Verdict::MAX_MERGED
+                    && (*initiator, tassn.wrapping_add(u16::from(*more) + 1))
+                        == (answer.initiator, answer.tassn) =>
+            {
+                *more += 1
+            }
+            _ => taacks.push_back(answer),
         }
-        self.taacks.push_back(answer);
     }
 
     /// Starts an empty operation, unless there is another to send.
     pub(super) fn say_anything(&mut self) {
         if self.claims == 0 {
-            self.current = Some((Load::Dummy, 0, 0));
+            self.queues().current = Some((Load::Dummy, 0, 0));
         }
     }
 
     #[inline]
     pub(super) fn holds_taacks(&self) -> bool {
-        self.taacks.len() > self.due_taacks
+        self.any(|queues| queues.taacks.len() > queues.due_taacks)
     }
 
     #[inline]
     pub(super) fn release_taacks(&mut self) {
-        self.due_taacks = self.taacks.len();
+        self.queues.iter_mut().for_each(|queues| queues.due_taacks = queues.taacks.len());
     }
 
     #[inline]
     pub(super) fn is_taack_next(&self) -> bool {
-        self.current.is_none() && self.due_taacks > 0
+        self.any(|queues| queues.current.is_none() && queues.due_taacks > 0)
     }
 
     /// Whether the peer waits for something that has not left.
     #[inline]
     pub(super) fn has_replies(&self) -> bool {
-        matches!(self.current, Some((Load::Reply(_), ..)))
-            || self.due_taacks > 0
-            || self.has_responses()
+        self.any(|Queues { current, due_taacks, responses: [short, long], .. }| {
+            matches!(current, Some((Load::Reply(_), ..)))
+                || due_taacks + short.len() + long.len() > 0
+        })
     }
 
+    /// Whether more than `limit` TAACKs and responses wait.
     #[inline]
-    fn has_responses(&self) -> bool {
-        self.responses.iter().any(|responses| !responses.is_empty())
-    }
-
-    /// How many TAACKs and responses wait.
-    #[inline]
-    pub(super) fn replies(&self) -> usize {
-        self.taacks.len() + self.responses[0].len() + self.responses[1].len()
+    pub(super) fn has_more_replies_than(&self, limit: usize) -> bool {
+        self.any(|Queues { taacks, responses: [short, long], .. }| {
+            taacks.len() + short.len() + long.len() > limit
+        })
     }
 
     #[inline]
@@ -175,14 +191,19 @@ impl Outbox {
 
     #[inline]
     pub(super) fn has_work(&self) -> bool {
-        let has_requests = !self.turns.is_empty() || !self.accesses.is_empty();
-        self.current.is_some() || self.has_replies() || (has_requests && self.may_request())
+        self.has_replies()
+            || self.any(|Queues { current, turns, accesses, .. }| {
+                current.is_some() || (turns.len() + accesses.len() > 0 && self.may_request())
+            })
     }
 
     /// The bytes left of the operation in progress.
     #[inline]
     pub(super) fn backlog(&self) -> u64 {
-        self.current.map_or(0, |(_, offset, len)| (len - offset).into())
+        self.queues
+            .as_ref()
+            .and_then(|queues| queues.current)
+            .map_or(0, |(_, offset, len)| (len - offset).into())
     }
 
     /// The next new packet.
@@ -193,46 +214,66 @@ impl Outbox {
         channel: u32,
         mtu: u32,
     ) -> Option<Piece> {
-        let (load, offset, end) = match self.current {
+        let (may_request, queues) = (self.may_request(), self.queues.as_mut()?);
+        let (load, offset, end) = match queues.current {
             Some(current) => current,
             None => {
-                let (load, len) = self.begin(initiators, channel)?;
-                self.msn = (self.msn + 1) & MSN_MASK;
+                let msn = (self.msn + 1) & MSN_MASK;
+                let (load, len) = queues.begin(initiators, (channel, msn), may_request)?;
+                self.awaiting += u32::from(matches!(load, Load::Request { .. }));
+                self.msn = msn;
                 (load, 0, len)
             }
         };
         let len = (end - offset).min(mtu);
-        self.current = Some((load, offset + len, end)).filter(|_| offset + len < end);
-        let cut = Cut { offset, len, is_last: self.current.is_none() };
+        queues.current = Some((load, offset + len, end)).filter(|_| offset + len < end);
+        let cut = Cut { offset, len, is_last: queues.current.is_none() };
         Some(Piece { load, cut, msn: self.msn, wants_ack: false })
     }
 
     /// Has the operation with this TPMSN, if it is in progress, end with its next packet.
     pub(super) fn drop_load(&mut self, msn: u32) {
-        if let Some((load, ..)) = self.current.as_mut().filter(|_| self.msn == msn) {
+        if self.msn == msn
+            && let Some((load, ..)) = &mut self.queues().current
+        {
             *load = Load::Dummy;
         }
     }
 
     /// Drops the rest of the operation in progress.
     pub(super) fn cut_short(&mut self) {
-        self.current = None;
+        self.queues().current = None;
     }
 
+    pub(super) fn trim(&mut self) {
+        if !self.has_work() && !self.holds_taacks() && self.claims == 0 {
+            self.queues = None;
+        }
+    }
+}
+
+impl Queues {
+    /// The next operation, and the length of its payload.
     #[inline]
-    fn begin(&mut self, initiators: &mut Initiators, channel: u32) -> Option<(Load, u32)> {
-        let msn = (self.msn + 1) & MSN_MASK;
+    fn begin(
+        &mut self,
+        initiators: &mut Initiators,
+        (channel, msn): (u32, u32),
+        may_request: bool,
+    ) -> Option<(Load, u32)> {
         let respond = |reply: Reply| (Load::Reply(reply), reply.len);
+        let request =
+            |Started { ticket, payload, is_fused }| (Load::Request { ticket, is_fused }, payload);
         if self.due_taacks > 0 {
             self.due_taacks -= 1;
             return self.taacks.pop_front().map(Reply::taack).map(respond);
         }
-        if !self.may_request() {
+        if !may_request {
             return self.responses.iter_mut().find_map(VecDeque::pop_front).map(respond);
         }
         while let Some(access) = self.accesses.pop_front() {
             if let Some(started) = initiators.accesses.start(access, channel, msn) {
-                return Some(self.request(started));
+                return Some(request(started));
             }
         }
         if self.spent >= QUANTUM && !self.turns.is_empty() {
@@ -246,14 +287,15 @@ impl Outbox {
                     self.has_turn[kind] = !self.responses[kind].is_empty();
                     (response.map(respond), self.has_turn[kind])
                 }
-                Turn::Jetty(jetty) => match initiators
-                    .queues
-                    .get_mut(&jetty)
-                    .and_then(|queue| queue.start(channel, msn))
-                {
-                    Some((started, has_more)) => (Some(self.request(started)), has_more),
-                    None => (None, false),
-                },
+                Turn::Jetty(jetty) => {
+                    let started = initiators
+                        .queues
+                        .get_mut(&jetty)
+                        .and_then(|queue| queue.start(channel, msn));
+                    started.map_or((None, false), |(started, has_more)| {
+                        (Some(request(started)), has_more)
+                    })
+                }
             };
             let len = begun.map_or(0, |(_, len)| len);
             self.spent = if has_more { self.spent.saturating_add(cost(len)) } else { 0 };
@@ -264,19 +306,5 @@ impl Outbox {
                 return begun;
             }
         }
-    }
-
-    #[inline]
-    fn request(&mut self, Started { ticket, payload, is_fused }: Started) -> (Load, u32) {
-        self.awaiting += 1;
-        (Load::Request { ticket, is_fused }, payload)
-    }
-
-    /// Gives back the memory of queues that are empty.
-    pub(super) fn trim(&mut self) {
-        self.taacks.shrink_to_fit();
-        self.accesses.shrink_to_fit();
-        self.responses.iter_mut().for_each(VecDeque::shrink_to_fit);
-        self.turns.shrink_to_fit();
     }
 }

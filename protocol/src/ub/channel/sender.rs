@@ -282,7 +282,8 @@ impl Sender {
     /// Whether the peer makes us keep far more than an honest one can.
     #[inline]
     pub(super) fn is_flooded(&self) -> bool {
-        self.outbox.replies().max(self.unconfirmed.len()) > 4 * limits::TRANSACTIONS as usize
+        const LIMIT: usize = 4 * limits::TRANSACTIONS as usize;
+        self.outbox.has_more_replies_than(LIMIT) || self.unconfirmed.len() > LIMIT
     }
 
     pub(super) fn handle_notification(&mut self, now: Instant) {

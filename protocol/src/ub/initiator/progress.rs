@@ -19,6 +19,9 @@ const MAX_WAIT_DOUBLINGS: u32 = 4;
 /// has then yet to see some unordered one.
 const STRAGGLER_WAIT: Duration = Duration::from_micros(200);
 
+/// The oldest transaction has nothing to wait for, unless the refusal has crossed the last answer.
+const MAX_FUTILE_TRIES: u8 = 8;
+
 impl SendQueue {
     /// Returns whether the attempt was under way.
     #[inline]
@@ -69,7 +72,10 @@ impl SendQueue {
         let work = self.work_mut(index);
         work.open -= 1;
         match outcome {
-            Outcome::Executed(_) => self.settle(cx, index),
+            Outcome::Executed(_) => {
+                work.futile_tries = 0;
+                self.settle(cx, index);
+            }
             // A sequence context refuses all that follows a failure.
             Outcome::Failed(Status::RemoteAbort) if is_suspended && is_bound => {
                 self.fail(cx, index, Status::Flushed)
@@ -85,7 +91,11 @@ impl SendQueue {
                 work.rnr_tries = work.rnr_tries.saturating_add(1);
                 self.retry(cx, place, Duration::from_micros(2 << code));
             }
+            Outcome::Early if work.futile_tries == MAX_FUTILE_TRIES => {
+                self.fail(cx, index, Status::BadResponse)
+            }
             Outcome::Early => {
+                work.futile_tries += u8::from(place == 0);
                 let is_again = std::mem::replace(&mut work.was_early, true);
                 self.retry(cx, place, if is_again { STRAGGLER_WAIT } else { Duration::ZERO });
             }

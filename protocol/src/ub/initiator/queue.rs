@@ -74,6 +74,8 @@ pub(super) struct Work {
     pub(super) rnr_tries: u32,
     /// The target has found it early, so it now waits here.
     pub(super) was_early: bool,
+    /// How often in a row it did so although nothing was left before it.
+    pub(super) futile_tries: u8,
     /// What was found wrong when it was posted, to be reported when its turn comes.
     pub(super) flaw: Option<Status>,
     pub(super) failure: Option<Status>,
@@ -189,6 +191,7 @@ impl SendQueue {
             not_before: Instant::ZERO,
             rnr_tries: 0,
             was_early: false,
+            futile_tries: 0,
             flaw: is_poisoned
                 .then_some(Status::Flushed)
                 .or((!verb.fits(len)).then_some(Status::RemoteAbort)),

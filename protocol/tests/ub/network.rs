@@ -1,0 +1,361 @@
+//! Hosts, the frames between them and the clock.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::ub::*;
+use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
+use anyrdma_protocol::wire::ub::{self as wire, Header, Outgoing, Packet, Transaction};
+
+use crate::host::*;
+
+pub(crate) const A: usize = 0;
+pub(crate) const B: usize = 1;
+pub(crate) const C: usize = 2;
+pub(crate) const LATENCY: Duration = Duration::from_micros(10);
+/// A host sends one packet in this time.
+const GAP: Duration = Duration::from_nanos(100);
+pub(crate) const RELIABLE: [Mode; 3] = [Mode::Roi, Mode::Rot, Mode::Rol];
+
+pub(crate) fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// A packet that has been sent.
+#[derive(Clone, Debug)]
+pub(crate) struct Seen {
+    pub(crate) tick: u64,
+    pub(crate) at: Instant,
+    pub(crate) from: usize,
+    pub(crate) header: Header,
+    pub(crate) path: u8,
+    pub(crate) first_byte: Option<u8>,
+}
+
+impl Seen {
+    pub(crate) fn request(&self) -> Option<&wire::Request> {
+        if let Some(Transaction::Request(request)) = self.header.transaction() {
+            Some(request)
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn answer(&self) -> Option<&wire::Answer> {
+        if let Some(Transaction::Answer(answer)) = self.header.transaction() {
+            Some(answer)
+        } else {
+            None
+        }
+    }
+
+    /// Whether it is a request for the memory of `area`.
+    pub(crate) fn is_for(&self, area: Area) -> bool {
+        let range = self.request().and_then(|request| request.memory);
+        range.is_some_and(|range| range.token_id == area.place.token_id)
+    }
+}
+
+/// The extra delay of each copy of a packet that arrives.
+pub(crate) type Fate = Box<dyn FnMut(&Seen) -> Vec<Duration>>;
+
+enum Event {
+    Frame(Vec<u8>),
+    Timer,
+}
+
+pub(crate) struct Net {
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) now: Instant,
+    pub(crate) trace: Vec<Seen>,
+    pub(crate) is_traced: bool,
+    pub(crate) fate: Fate,
+    /// By time, and then in the order of their making.
+    events: BTreeMap<(Instant, u64), (usize, Event)>,
+    /// By host: its timer's event, and when its link is free.
+    clocks: Vec<(Option<Instant>, Instant)>,
+    touched: Vec<usize>,
+}
+
+/// A jetty of host A, and its counterpart on another.
+#[derive(Clone, Copy)]
+pub(crate) struct Pair {
+    pub(crate) ours: Recipient,
+    pub(crate) theirs: Recipient,
+    pub(crate) peer: PeerId,
+    pub(crate) jfr: JfrId,
+}
+
+struct Wire<'a> {
+    ram: &'a Ram,
+    frames: Vec<(Header, u8, Option<u8>, Vec<u8>)>,
+}
+
+impl Outlet for Wire<'_> {
+    fn has_room(&mut self, _: &Route) -> bool {
+        true
+    }
+
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
+        let (mut source, mut payload) = (packet.payload, vec![0; packet.payload.len()]);
+        source.read(self.ram, &mut payload)?;
+        let frame = frame(&packet.route.envelope, &packet.header, &payload);
+        self.frames.push((packet.header, packet.path.0, payload.first().copied(), frame));
+        Ok(())
+    }
+}
+
+pub(crate) fn frame(envelope: &Envelope, header: &Header, payload: &[u8]) -> Vec<u8> {
+    let outgoing = Outgoing::new(envelope, header, payload.len());
+    let mut frame = vec![0; outgoing.frame_len()];
+    let marking = Marking { source_port: 50_000, traffic_class: 0 };
+    let Ok(()) = outgoing.emit(&mut frame.as_mut_slice().into(), marking, |part| {
+        part.copy_from_slice(payload);
+        Ok::<_, std::convert::Infallible>(())
+    });
+    frame
+}
+
+pub(crate) fn ip(host: usize) -> IpAddr {
+    Ipv4Addr::from_bits(0x0A00_0000 + host as u32).into()
+}
+
+pub(crate) fn envelope(from: usize, to: usize) -> Envelope {
+    Envelope::new(([2; 6], ip(from)), ([4; 6], ip(to))).unwrap()
+}
+
+impl Net {
+    pub(crate) fn new() -> Self {
+        Self::with(3, |_| {})
+    }
+
+    pub(crate) fn with(hosts: usize, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = settings();
+        change(&mut settings);
+        Self {
+            hosts: (0..hosts).map(|host| Host::new(host as u64, settings.clone())).collect(),
+            now: Instant::ZERO,
+            trace: Vec::new(),
+            is_traced: true,
+            fate: Box::new(|_| vec![Duration::ZERO]),
+            events: BTreeMap::new(),
+            clocks: vec![(None, Instant::ZERO); hosts],
+            touched: Vec::new(),
+        }
+    }
+
+    pub(crate) fn import(&mut self, on: usize, of: usize) -> PeerId {
+        let (eid, mtu) = (self[of].device.eid(), self[of].device.mtu());
+        self[on]
+            .device
+            .import(eid, Route { link: 0, max_window: WINDOW, envelope: envelope(on, of) }, mtu)
+            .unwrap()
+    }
+
+    pub(crate) fn pair(&mut self, mode: Mode) -> Pair {
+        self.pair_with(B, mode, |_| {})
+    }
+
+    /// They are bound if their mode needs that.
+    pub(crate) fn pair_with(
+        &mut self,
+        other: usize,
+        mode: Mode,
+        change: impl FnOnce(&mut JettySpec),
+    ) -> Pair {
+        let ((ours, _), (theirs, jfr)) =
+            (self[A].jetty(mode, change), self[other].jetty(mode, |_| {}));
+        let (peer, back) = (self.import(A, other), self.import(other, A));
+        if mode.is_bound() {
+            self[A].device.bind(ours.id, peer, &theirs).unwrap();
+            self[other].device.bind(theirs.id, back, &ours).unwrap();
+        }
+        Pair { ours, theirs, peer, jfr }
+    }
+
+    /// Sets up every channel of the pair's group, and forgets that it did.
+    pub(crate) fn warm_up(&mut self, pair: Pair) {
+        let nothing = Place { address: 0, room: 0, token_id: 0, token: 0 };
+        for _ in 0..limits::GROUP_CHANNELS {
+            assert_eq!(
+                self.access(pair.peer, Verb::Write(nothing, Then::Nothing), &mut []),
+                Status::Success
+            );
+        }
+        self.run_for(millis(5));
+        self.trace.clear();
+    }
+
+    pub(crate) fn post_on(
+        &mut self,
+        host: usize,
+        jetty: JettyId,
+        peer: PeerId,
+        job: Job,
+    ) -> Result<(), Error> {
+        let (Job { id, verb, local, order, flags }, Host { device, regions, .. }) =
+            (job, &mut self[host]);
+        device
+            .post(
+                regions,
+                jetty,
+                &Request { id, peer, verb, data: Data::Segments(&[local]), order, flags },
+            )
+            .map(drop)
+    }
+
+    pub(crate) fn try_post(&mut self, pair: Pair, job: Job) -> Result<(), Error> {
+        self.post_on(A, pair.ours.id, pair.peer, job)
+    }
+
+    #[track_caller]
+    pub(crate) fn post(&mut self, pair: Pair, jobs: impl IntoIterator<Item = Job>) {
+        jobs.into_iter().for_each(|job| self.try_post(pair, job).unwrap());
+    }
+
+    /// A load, a store or an atomic from host A.
+    pub(crate) fn access(&mut self, peer: PeerId, verb: Verb, bytes: &mut [u8]) -> Status {
+        let (now, Host { device, regions, .. }) = (self.now, &mut self[A]);
+        let access = device.begin_access(now, regions, peer, verb, bytes).unwrap();
+        self.run_until(|net| net[A].device.is_done(access));
+        self[A].device.end_access(access, bytes).unwrap()
+    }
+
+    /// From now on, the packets that `pick` chooses take `delay` longer, or are lost if there is none.
+    pub(crate) fn hinder(
+        &mut self,
+        delay: Option<Duration>,
+        mut pick: impl FnMut(&Seen) -> bool + 'static,
+    ) {
+        self.fate =
+            Box::new(
+                move |seen| {
+                    if pick(seen) { delay.into_iter().collect() } else { vec![Duration::ZERO] }
+                },
+            );
+    }
+
+    /// Loses the first packet that `pick` chooses.
+    pub(crate) fn lose_once(&mut self, mut pick: impl FnMut(&Seen) -> bool + 'static) {
+        let mut is_armed = true;
+        self.hinder(None, move |seen| pick(seen) && std::mem::take(&mut is_armed));
+    }
+
+    pub(crate) fn heal(&mut self) {
+        self.hinder(None, |_| false);
+    }
+
+    pub(crate) fn first(&self, pick: impl Fn(&Seen) -> bool) -> Option<&Seen> {
+        self.trace.iter().find(|seen| pick(seen))
+    }
+
+    /// Hands a frame to a host at once.
+    pub(crate) fn inject(&mut self, to: usize, frame: &[u8]) {
+        let datagram = Datagram::parse_ethernet(frame.into()).unwrap();
+        assert!(wire::has_valid_icrc(&datagram));
+        let (now, Host { device, regions, ram, .. }) = (self.now, &mut self[to]);
+        if let Ok(packet) = Packet::parse(&datagram) {
+            let way_back = WayBack { max_window: WINDOW, ..WayBack::default() };
+            device.handle_packet(now, regions, &Incoming::new(&datagram, &packet, way_back), ram);
+        }
+    }
+
+    fn pump(&mut self, index: usize) {
+        let (now, host) = (self.now, &mut self.hosts[index]);
+        let mut wire = Wire { ram: &host.ram, frames: Vec::new() };
+        while host.device.has_data() || host.device.has_replies() {
+            host.device.poll_transmit(now, &mut host.regions, 32, &mut wire);
+            host.device.poll_replies(now, &mut host.regions, &mut wire);
+        }
+        for (header, path, first_byte, frame) in wire.frames {
+            let seen = Seen { tick: tick(), at: now, from: index, header, path, first_byte };
+            let to = u32::from_be_bytes(*frame[30..].first_chunk().unwrap()) as usize & 0xFF_FFFF;
+            let free = &mut self.clocks[index].1;
+            *free = now.max(*free) + GAP;
+            for delay in (self.fate)(&seen).into_iter().filter(|_| to < self.clocks.len()) {
+                self.events.insert(
+                    (self.clocks[index].1 + LATENCY + delay, tick()),
+                    (to, Event::Frame(frame.clone())),
+                );
+            }
+            self.trace.extend(self.is_traced.then_some(seen));
+        }
+        let host = &mut self.hosts[index];
+        if let Some(due) = host
+            .device
+            .poll_timeout()
+            .filter(|&due| self.clocks[index].0.is_none_or(|set| due < set))
+        {
+            self.clocks[index].0 = Some(due);
+            self.events.insert((due.max(now), tick()), (index, Event::Timer));
+        }
+        if host.polls {
+            host.poll();
+        }
+    }
+
+    /// Handles one event, unless none is due by `end`.
+    fn step(&mut self, end: Instant) -> bool {
+        while let Some(index) = self.touched.pop() {
+            self.pump(index);
+        }
+        let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) else {
+            return false;
+        };
+        let ((at, _), (index, event)) = next.remove_entry();
+        self.now = at;
+        match event {
+            Event::Frame(frame) => self.inject(index, &frame),
+            Event::Timer => {
+                self.clocks[index].0.take_if(|due| *due <= at);
+                let Host { device, regions, .. } = &mut self[index];
+                device.handle_timeout(at, regions);
+            }
+        }
+        self.touched.clear();
+        self.pump(index);
+        true
+    }
+
+    pub(crate) fn run_for(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.step(end) {}
+        self.now = end;
+    }
+
+    #[track_caller]
+    pub(crate) fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        let end = self.now + Duration::from_secs(100);
+        while !is_done(self) {
+            assert!(self.step(end) || is_done(self), "it never happened");
+        }
+    }
+
+    /// Runs until host A has no request left.
+    #[track_caller]
+    pub(crate) fn finish(&mut self) {
+        self.run_until(|net| !net[A].device.has_outstanding_requests());
+    }
+}
+
+impl Index<usize> for Net {
+    type Output = Host;
+
+    fn index(&self, host: usize) -> &Host {
+        &self.hosts[host]
+    }
+}
+
+/// Whatever a test does to a host may give it something to send.
+impl IndexMut<usize> for Net {
+    fn index_mut(&mut self, host: usize) -> &mut Host {
+        if self.touched.last() != Some(&host) {
+            self.touched.push(host);
+        }
+        &mut self.hosts[host]
+    }
+}
