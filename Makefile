@@ -31,9 +31,10 @@ libraries:
 test: lint libraries test-setup
 	$(TEST) -- $(SKIP)
 
-# Also the full matrices, and many more cases of each property.
+# Also the full matrices, many more cases of each property, and the removal of each ordering gate.
 test-long: lint libraries test-setup
 	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
+	scripts/ub-gates
 
 # Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.
 test-captures:

@@ -1,6 +1,7 @@
 //! Measures anyrdma against its speed targets. Run it with `make bench`, on a quiet machine.
 
 mod fairness;
+mod held;
 mod idle;
 mod perftest;
 mod ratios;
@@ -41,7 +42,7 @@ impl Target {
             Self::AtMost(bound) => (figure <= bound, format!("<= {bound}")),
         };
         println!(
-            "{name:<30}{figure:>9.2}  {bound:<8}{:<8}{detail}",
+            "{name:<42}{figure:>9.2}  {bound:<8}{:<8}{detail}",
             if is_met { "met" } else { "MISSED" }
         );
         is_met
@@ -59,10 +60,13 @@ fn quantile(samples: &mut [f64], share: f64) -> f64 {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    println!("{:<30}{:>9}  target", "benchmark", "result");
+    println!("{:<42}{:>9}  target", "benchmark", "result");
     let mut all_met = ratios::run(&args)?;
     if "fairness".contains(&args.filter) {
         all_met &= fairness::run()?;
+    }
+    if "ub held".contains(&args.filter) {
+        all_met &= held::run()?;
     }
     if "idle".contains(&args.filter) {
         all_met &= idle::run(&args)?;

@@ -8,44 +8,49 @@ use anyrdma_lab::{Host, Pair, Wiring};
 use crate::Target::{self, AtLeast, AtMost};
 use crate::perftest::{self, Figure};
 use crate::{Args, quantile};
-use Load::{Perf, Verbs};
+use Load::{Bare, Perf, Verbs};
 
 struct Case {
     load: Load,
-    baseline: &'static str,
+    baseline: Load,
     target: Target,
 }
 
 #[derive(Clone, Copy)]
 enum Load {
+    /// A figure of the baseline script.
+    Bare(&'static str),
     /// The arguments of `anyrdma perf`, and the JSON key of its figure.
     Perf(&'static str, &'static str),
     /// A link, a perftest command, and how to read its figure.
     Verbs(&'static str, &'static str, Figure),
 }
 
-const fn case(load: Load, baseline: &'static str, target: Target) -> Case {
+const fn case(load: Load, baseline: Load, target: Target) -> Case {
     Case { load, baseline, target }
 }
 
-const CASES: [Case; 11] = [
-    case(Perf("write --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
-    case(Perf("read --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
-    case(Perf("send --size 64K", "gbit_per_s"), "xsk-crc-gbit", AtLeast(0.8)),
-    case(Perf("write --size 64", "msg_per_s"), "xsk-rate", AtLeast(0.8)),
-    case(Perf("send --size 64 --lat", "rtt_us_p50"), "xsk-rtt", AtMost(1.5)),
-    case(Verbs("udp", "ib_write_bw -s 65536", Figure::Gbit), "ucx-gbit", AtLeast(2.0)),
-    case(Verbs("xdp", "ib_send_lat -s 64", Figure::HalfTrip), "ucx-rtt", AtMost(0.6)),
-    case(Verbs("udp", "ib_write_lat", Figure::HalfTrip), "tcp-rtt", AtMost(5.0)),
-    case(Verbs("xdp", "ib_write_lat", Figure::HalfTrip), "tcp-rtt", AtMost(5.0)),
-    case(Verbs("udp", "ib_read_lat", Figure::RoundTrip), "tcp-rtt", AtMost(5.0)),
-    case(Verbs("xdp", "ib_read_lat", Figure::RoundTrip), "tcp-rtt", AtMost(5.0)),
+const CASES: [Case; 14] = [
+    case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
+    case(Perf("read --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
+    case(Perf("send --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
+    case(Perf("write --size 64", "msg_per_s"), Bare("xsk-rate"), AtLeast(0.8)),
+    case(Perf("send --size 64 --lat", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(1.5)),
+    case(Perf("write --protocol ub --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
+    case(Perf("load --protocol ub", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(1.3)),
+    case(Perf("load --protocol ub", "rtt_us_p50"), Perf("read --lat", "rtt_us_p50"), AtMost(1.0)),
+    case(Verbs("udp", "ib_write_bw -s 65536", Figure::Gbit), Bare("ucx-gbit"), AtLeast(2.0)),
+    case(Verbs("xdp", "ib_send_lat -s 64", Figure::HalfTrip), Bare("ucx-rtt"), AtMost(0.6)),
+    case(Verbs("udp", "ib_write_lat", Figure::HalfTrip), Bare("tcp-rtt"), AtMost(5.0)),
+    case(Verbs("xdp", "ib_write_lat", Figure::HalfTrip), Bare("tcp-rtt"), AtMost(5.0)),
+    case(Verbs("udp", "ib_read_lat", Figure::RoundTrip), Bare("tcp-rtt"), AtMost(5.0)),
+    case(Verbs("xdp", "ib_read_lat", Figure::RoundTrip), Bare("tcp-rtt"), AtMost(5.0)),
 ];
 
 impl Load {
     fn name(self) -> String {
         match self {
-            Perf(arguments, _) => arguments.to_owned(),
+            Bare(name) | Perf(name, _) => name.to_owned(),
             Verbs(link, command, _) => format!("{command} on {link}"),
         }
     }
@@ -54,7 +59,15 @@ impl Load {
         match self {
             Perf(_, key) => key,
             Verbs(.., Figure::Gbit) => "gbit_per_s",
-            Verbs(..) => "rtt_us_p50",
+            _ => "rtt_us_p50",
+        }
+    }
+
+    fn measure(self, args: &Args) -> Result<f64> {
+        match self {
+            Bare(name) => baseline(args, name),
+            Perf(arguments, key) => perf(args, arguments, key),
+            Verbs(link, command, figure) => perftest::measure(args, link, command, figure),
         }
     }
 }
@@ -64,17 +77,14 @@ pub(crate) fn run(args: &Args) -> Result<bool> {
     for case in CASES.iter().filter(|case| case.load.name().contains(&args.filter)) {
         let (mut ours, mut bare) = (Vec::new(), Vec::new());
         for _ in 0..args.rounds {
-            bare.push(baseline(args, case.baseline)?);
-            ours.push(match case.load {
-                Perf(arguments, key) => perf(args, arguments, key)?,
-                Verbs(link, command, figure) => perftest::measure(args, link, command, figure)?,
-            });
+            bare.push(case.baseline.measure(args)?);
+            ours.push(case.load.measure(args)?);
         }
         let detail = format!(
             "{} {}, {} {}",
             case.load.unit(),
             spread(&mut ours),
-            case.baseline,
+            case.baseline.name(),
             spread(&mut bare)
         );
         all_met &= case.target.judge(

@@ -55,15 +55,15 @@ impl Switch {
         });
     }
 
-    /// From now on, drops the RoCEv2 packets that match an nftables expression.
+    /// From now on, drops the RDMA packets that match an nftables expression.
     pub fn drop_where(&self, condition: &str) {
         self.nft(&format!(
             "flush ruleset; add table bridge faults; add chain bridge faults forward {{ type filter hook forward priority 0; }}; \
-             add rule bridge faults forward udp dport 4791 {condition} counter drop"
+             add rule bridge faults forward udp dport 4791-4792 {condition} counter drop"
         ));
     }
 
-    /// From now on, drops one RoCEv2 packet in a hundred.
+    /// From now on, drops one RDMA packet in a hundred.
     pub fn lose_one_percent(&self) {
         // Not every hundredth: a resend of a hundred packets would lose the same one for ever.
         let mut random = fastrand::Rng::with_seed(1);

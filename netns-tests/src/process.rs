@@ -177,6 +177,10 @@ pub fn perf(pair: &Pair, shared: &str, client: &str) -> Value {
 /// Wireshark's values of `fields`, for each packet of `file` that passes `filter`.
 pub fn tshark(file: &Path, filter: &str, fields: &[&str]) -> Vec<Vec<String>> {
     let mut command = Command::new("tshark");
+    command.args([
+        "-X",
+        concat!("lua_script:", env!("CARGO_MANIFEST_DIR"), "/../wireshark/unified-bus.lua"),
+    ]);
     // RoCEv2 leaves the UDP checksum zero on IPv6 too.
     command.args([
         "-n",

@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyrdma::{Completion, LinkChoice, Request};
-use anyrdma_netns_tests::{End, Switch, connect, open_with, pair};
+use anyrdma::{Access, Completion, LinkChoice, Request, ub};
+use anyrdma_netns_tests::{End, PATIENCE, Switch, connect, open_with, pair};
 
 struct Counting;
 
@@ -37,11 +37,48 @@ fn drain(end: &End, mut count: usize) {
 }
 
 #[test]
-fn no_operation_allocates_on_either_link_with_or_without_loss() {
-    [LinkChoice::Xdp, LinkChoice::Udp].into_iter().for_each(exercise_link);
+fn no_operation_allocates_on_either_link() {
+    for link in [LinkChoice::Xdp, LinkChoice::Udp] {
+        exercise_roce(link);
+        exercise_unified_bus(link);
+    }
 }
 
-fn exercise_link(link: LinkChoice) {
+/// Only without loss, since a channel allocates for what comes beyond a hole.
+fn exercise_unified_bus(link: LinkChoice) {
+    let pair = pair();
+    let [a, b] = [&pair.a, &pair.b]
+        .map(|host| open_with(host, |config| config.link = link).domain().ub().unwrap());
+    let [local, target] = [&a, &b].map(|end| end.segment(1 << 16, Access::all()).unwrap());
+    let [near_jfc, far_jfc] = [&a, &b].map(|end| end.jfc(8).unwrap());
+    let [near, far] = [(&a, &near_jfc), (&b, &far_jfc)]
+        .map(|(end, jfc)| end.jetty(jfc, ub::JettyOptions::default()).unwrap());
+    let (remote, to) =
+        (a.import_segment(&target.address()).unwrap(), a.import_jetty(&far.address()).unwrap());
+    let allocations_in = |rounds| {
+        let before = ALLOCATIONS.load(Ordering::Relaxed);
+        for _ in 0..rounds {
+            far.receive(0, &target).unwrap();
+            let requests = [
+                ub::Request::write(&local, &remote).relaxed(),
+                ub::Request::read(&local, &remote).strong(),
+                ub::Request::atomic(local.slice(..8), &remote, ub::Atomic::Add(1)),
+                ub::Request::send(&local, &to).fenced(),
+            ];
+            requests.into_iter().for_each(|request| near.post(request).unwrap());
+            remote.store(0, remote.load::<u64>(0).unwrap()).unwrap();
+            [&near_jfc; 4]
+                .into_iter()
+                .chain([&far_jfc])
+                .for_each(|jfc| _ = jfc.wait(PATIENCE).unwrap());
+        }
+        ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    // Its queues double until they fit the deepest backlog so far, which depends on timing.
+    assert!((0..20).any(|_| allocations_in(300) == 0));
+}
+
+fn exercise_roce(link: LinkChoice) {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);
     let [near, far] = [&pair.a, &pair.b].map(|host| open_with(host, |config| config.link = link));
