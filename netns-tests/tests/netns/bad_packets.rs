@@ -22,7 +22,7 @@ struct Rig {
     addresses: (IpAddr, IpAddr),
 }
 
-fn raw_socket() -> OwnedFd {
+pub(crate) fn raw_socket() -> OwnedFd {
     let socket = rustix::net::socket(AddressFamily::PACKET, SocketType::RAW, None).unwrap();
     // SAFETY: zeros are a valid `sockaddr_ll`, and both pointers outlive their calls.
     let bound = unsafe {

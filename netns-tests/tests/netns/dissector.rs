@@ -9,7 +9,7 @@ use anyrdma::{Access, LinkChoice};
 use anyrdma_netns_tests::*;
 use serde_json::Value;
 
-/// Our JSON keys, and the dissector's fields. A flag is left out where it does not apply.
+/// Our JSON keys, and the dissector's fields.
 const FIELDS: [(&str, &str); 29] = [
     ("opcode", "ub.opcode"),
     ("dest_qp", "ub.dst_tpn"),
@@ -106,23 +106,20 @@ fn tshark_and_decode_agree_on_every_kind_of_packet() {
         .success();
         let ours: Vec<Value> =
             decoded.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        let theirs = tshark(
-            file.path(),
-            "ub && !_ws.malformed && !ub.malformed",
-            &FIELDS.map(|field| field.1),
-        );
+        let columns = Vec::from_iter(BTreeSet::from(FIELDS.map(|field| field.1)));
+        let theirs = tshark(file.path(), "ub && !_ws.malformed && !ub.malformed", &columns);
         assert_eq!(ours.len(), theirs.len());
         let mut compared = BTreeSet::new();
         for (packet, row) in ours.iter().zip(theirs) {
             assert_eq!(packet["icrc_ok"], true, "{packet}");
-            for ((key, _), theirs) in FIELDS.iter().zip(row) {
+            for (key, field) in &FIELDS {
                 let ours = match &packet[key] {
                     Value::Null => continue,
                     Value::Bool(flag) => u8::from(*flag).to_string(),
                     Value::String(text) => text.clone(),
                     number => number.to_string(),
                 };
-                assert_eq!(ours, theirs, "{key} of {packet}");
+                assert_eq!(ours, row[columns.binary_search(field).unwrap()], "{key} of {packet}");
                 compared.insert(key);
             }
         }

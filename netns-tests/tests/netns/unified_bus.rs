@@ -1,12 +1,18 @@
 //! Unified Bus across namespaces, through its Rust API and `perf`.
 
+use std::io::Read;
 use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyrdma::ub::{Atomic, Context, GroupPolicy, JettyOptions, Mode, Refusal, Request, Status};
-use anyrdma::{Access, Config, Endpoint, Error, LinkChoice, LinkKind, Mtu, XdpMode};
+use anyrdma::{Access, Config, Endpoint, Error, LinkChoice, LinkKind, Mtu, Psn, XdpMode};
 use anyrdma_lab::{Host, Pair};
 use anyrdma_netns_tests::*;
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::ub::setup::{Kind, Message, Terms};
+use anyrdma_protocol::wire::ub::{Outgoing, Tpn};
+
+use crate::bad_packets::raw_socket;
 
 const LINKS: [LinkChoice; 2] = [LinkChoice::Xdp, LinkChoice::Udp];
 
@@ -235,6 +241,86 @@ fn a_receiver_that_closes_at_once_has_answered() {
         theirs.wait(PATIENCE).unwrap();
         drop((far, theirs, ends));
         ours.wait(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_receiver_that_closes_at_once_has_answered_more_than_its_window_holds() {
+    let pair = pair();
+    let near = context(&pair.a, LinkChoice::Udp);
+    let far =
+        open_with(&pair.b, |config| config.cc = "none:window=2".to_owned()).domain().ub().unwrap();
+    let (ours, theirs) = (near.jfc(100).unwrap(), far.jfc(100).unwrap());
+    let (server, buffer) = (
+        far.jetty(&theirs, JettyOptions::default()).unwrap(),
+        far.segment(1, Access::all()).unwrap(),
+    );
+    (0..100).for_each(|_| server.receive(0, &buffer).unwrap());
+    let to = near.import_jetty(&server.address()).unwrap();
+    let clients: Vec<_> =
+        (0..100).map(|_| near.jetty(&ours, JettyOptions::default()).unwrap()).collect();
+    clients.iter().for_each(|client| client.post(Request::send(b"x", &to)).unwrap());
+    (0..100).for_each(|_| _ = theirs.wait(PATIENCE).unwrap());
+    drop((server, buffer, theirs, far));
+    (0..100).for_each(|_| _ = ours.wait(PATIENCE).unwrap());
+}
+
+#[test]
+fn a_flood_of_forged_set_up_requests_leaves_a_channel_working() {
+    for link in LINKS {
+        let pair = pair();
+        ip(&pair.b.namespace, "link set eth0 address 02:02:02:02:02:02");
+        let far = open_with(&pair.b, |config| config.link = link);
+        let (a, b, wire) = (
+            context(&pair.a, link),
+            far.domain().ub().unwrap(),
+            pair.a.namespace.run(raw_socket).unwrap(),
+        );
+        let segment = b.segment(8, Access::all()).unwrap();
+        let (remote, mut random) =
+            (a.import_segment(&segment.address()).unwrap(), fastrand::Rng::with_seed(1));
+        for round in 0..200_u64 {
+            assert_eq!(remote.fetch_add(0, 1_u64).unwrap(), round);
+            for _ in 0..100 {
+                let (psn, mtu, hold) = (Psn::new(random.u32(..)), far.mtu(), Duration::MAX);
+                let terms = Terms {
+                    psn,
+                    mtu,
+                    window: 9,
+                    member: 0,
+                    is_selective: true,
+                    reorders: false,
+                    patience: hold,
+                    hold,
+                };
+                let message = Message {
+                    kind: Kind::Request(terms),
+                    source: Tpn(1 << 16),
+                    destination: Tpn(0),
+                    echo: psn,
+                };
+                // Nobody has these addresses, so the answers wait for ARP.
+                let envelope = Envelope::new(
+                    ([4; 6], [198, 18, 0, random.u8(3..255)].into()),
+                    ([2; 6], pair.b.ipv4),
+                )
+                .unwrap();
+                let header = Message::header(a.eid(), b.eid());
+                let outgoing = Outgoing::new(&envelope, &header, Message::LEN);
+                let (mut frame, marking) =
+                    (vec![0; outgoing.frame_len()], Marking { source_port: 9, traffic_class: 0 });
+                let filled = outgoing.emit(&mut frame.as_mut_slice().into(), marking, |place| {
+                    (&message.to_bytes()[..]).read_exact(place)
+                });
+                filled.and_then(|()| Ok(rustix::io::write(&wire, &frame)?)).unwrap();
+            }
+        }
+        assert!(far.counters().ub.ub_setups_refused > 0);
+        let counters = far.counters();
+        assert_eq!(
+            (b.channels(), counters.ub.ub_channels_opened, counters.link.dropped_link_stalled),
+            (1, 1, 0)
+        );
     }
 }
 

@@ -91,7 +91,7 @@ impl fmt::Display for Status {
             Self::LocalAccess => "its memory was deregistered or unmapped while in use",
             Self::BadResponse => "the peer's response does not match the request",
             Self::RemoteUnsupported => {
-                "the peer does not support the request; check that an atomic is aligned to its size"
+                "the peer does not support the request; check that an atomic or a notify is aligned to its size"
             }
             Self::RemoteAbort => {
                 "the peer refused the request; check the token, the range and the rights, that the \

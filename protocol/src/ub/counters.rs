@@ -35,7 +35,7 @@ crate::counters! {
         ub_setups_refused,
         /// Packets dropped because their channel or their endpoint does not exist.
         ub_dropped_unknown,
-        /// Packets dropped because they do not fit their channel's window or MTU.
+        /// Packets dropped because they do not fit their channel's window, MTU or backlog of answers.
         ub_dropped_invalid,
         /// Unreliable Sends dropped for their jetty or token, or for want of a receive.
         ub_dropped_datagrams,

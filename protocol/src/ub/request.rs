@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{CompletionKind, Data, Error, JettyId, Mode, Order, PeerId, limits};
+use super::{CompletionKind, Data, Error, JettyId, Mode, Order, PeerId, Status, limits};
 use crate::wire::ub::{self as wire, Immediate, Notify, Opcode, Target};
 
 /// One piece of work for a jetty.
@@ -186,16 +186,21 @@ impl Verb {
         Error::check_limit("bytes per request", len, limits::MESSAGE)
     }
 
-    /// A packet does not tell the target where its request ends, so only the initiator can keep the
-    /// start of one that sticks out of its segment from landing.
+    /// How the target would refuse it, as far as can be told here. The target learns of its end and
+    /// its notify only with its last packet, when the others have landed.
     #[inline]
-    pub(super) fn fits(&self, len: u32) -> bool {
+    pub(super) fn flaw(&self, len: u32) -> Option<Status> {
         match self {
-            Self::Send(..) => true,
-            Self::Write(_, Then::Notify(flag, _)) if flag.room < 8 => false,
-            Self::Write(place, _) | Self::Read(place) | Self::Atomic(place, _) => {
-                place.room >= len.into()
+            Self::Write(place, _) | Self::Read(place) | Self::Atomic(place, _)
+                if place.room < len.into() =>
+            {
+                Some(Status::RemoteAbort)
             }
+            Self::Write(_, Then::Notify(flag, _)) if flag.room < 8 => Some(Status::RemoteAbort),
+            Self::Write(_, Then::Notify(flag, _)) if flag.address % 8 != 0 => {
+                Some(Status::RemoteUnsupported)
+            }
+            _ => None,
         }
     }
 

@@ -44,7 +44,7 @@ pub mod limits {
     pub const TRANSACTIONS: u32 = 1024;
     /// Packets that a channel takes from its first missing one on.
     pub const WINDOW: u32 = 1024;
-    /// Packets that all channels together keep track of beyond their holes.
+    /// Packets that all channels together keep track of beyond their holes, past 32 each.
     pub const EARLY_PACKETS: u32 = 8192;
 }
 

@@ -136,6 +136,56 @@ fn a_peer_that_dies_between_its_acknowledgement_and_its_answer_is_given_up() {
 }
 
 #[test]
+fn a_peer_that_falls_silent_for_longer_than_the_retries_finds_its_channel_again() {
+    let (mut net, pair, job) = scene(|_| {});
+    outcome(&mut net, pair, job);
+    net.hinder(None, |seen| seen.from == A);
+    net.run_for(Duration::from_secs(20));
+    net.heal();
+    assert_eq!(outcome(&mut net, pair, job), Status::Success);
+    net.run_for(millis(100));
+    assert!(net[B].device.counters().ub_channels_opened == 1 && !net[B].device.owes_peers());
+}
+
+#[test]
+fn a_new_channel_replaces_one_that_only_the_other_end_has_given_up() {
+    for seed in 10..18 {
+        let (mut net, _, job) = scene(|_| {});
+        net[B] = Host::new(seed, settings());
+        let (pair, back) = (net.pair(Mode::Roi), net.import(B, A));
+        let job = Job { verb: Verb::Write(net[B].area(&[0; 8]).place, Then::Nothing), ..job };
+        net.warm_up(pair);
+        net.hinder(None, |_| true);
+        assert_eq!(outcome(&mut net, pair, job), Status::AckTimeout);
+        net.heal();
+        assert_eq!(outcome(&mut net, pair, job), Status::Success);
+        let reverse = write(2, net[B].area(&[1; 8]), net[A].area(&[0; 8]));
+        net.post_on(B, pair.theirs.id, back, reverse).unwrap();
+        net.run_for(millis(1));
+        assert_eq!(net[B].statuses(), [(2, Status::Success)]);
+    }
+}
+
+#[test]
+fn jetties_that_abandon_their_reads_do_not_cost_others_the_channel() {
+    let (mut net, pair, job) = scene(|_| {});
+    (net.is_traced, net[B].ram.is_quiet) = (false, true);
+    let (sink, source) = (net[A].area(&[0; 8192]), net[B].area(&[1; 8192]));
+    for _ in 0..8 {
+        let doomed = net.pair(Mode::Roi);
+        net.post(doomed, [read(9, sink, source); 1024]);
+        net.run_for(15 * LATENCY);
+        let Host { device, regions, .. } = &mut net[A];
+        device.destroy_jetty(regions, doomed.ours.id);
+    }
+    assert_eq!(outcome(&mut net, pair, job), Status::Success);
+    assert!(
+        net[B].device.counters().ub_dropped_invalid > 0
+            && net[A].device.counters().ub_channels_opened == 1
+    );
+}
+
+#[test]
 fn a_restarted_peer_fails_old_requests_at_once_and_serves_new_imports() {
     for is_import_first in [false, true] {
         let (mut net, old, job) = scene(|_| {});
@@ -217,6 +267,9 @@ fn a_flood_of_requests_for_channels_meets_its_limit_and_harms_none_that_exists()
         (net[A].device.counters().ub_retransmits, net[A].device.counters().ub_channels_opened),
         (0, 1)
     );
+
+    let answers = net.trace.iter().filter(|seen| Message::is_in(&seen.header)).count();
+    assert_eq!(answers, limits::HALF_OPEN as usize + 256);
 
     let (jetty, peer) = (net[C].jetty(Mode::Roi, |_| {}).0, net.import(C, B));
     let newcomer = Job { local: net[C].area(&[1; 8]).local, ..job };

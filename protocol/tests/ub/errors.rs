@@ -83,7 +83,7 @@ fn a_wrong_token_range_right_or_alignment_fails_and_changes_nothing() {
         ),
         (
             "misaligned notify",
-            8,
+            5000,
             |open, _, _| Verb::Write(open.place, Then::Notify(open.at(12), 1)),
             unsupported,
         ),
@@ -291,4 +291,49 @@ fn a_full_queue_refuses_work_and_loses_none() {
     assert_eq!(net.try_post(deep, job), Err(Error::Full("completion queue")));
     assert_eq!(net[A].device.poll_jfc(jfc, &mut [Completion::default(); 9]), Ok(3));
     net.post(deep, [job; 3]);
+}
+
+/// Only the last packet names the jetty, so the others land where their own token allows.
+#[test]
+fn a_long_write_with_a_wrong_second_token_fails_and_announces_nothing() {
+    let mut net = Net::new();
+    let (pair, source, target) =
+        (net.pair(Mode::Roi), net[A].area(&[1; 2000]), net[B].area(&[0; 2000]));
+    let forged = Recipient { token: !pair.theirs.token, ..pair.theirs };
+    net[B].receive(pair.jfr, 0);
+    net.post(pair, [job(1, Verb::Write(target.place, Then::Immediate(forged, 1)), source)]);
+    net.finish();
+    assert_eq!((net[A].statuses(), net[B].ids()), (vec![(1, Status::RemoteAbort)], vec![]));
+    assert_eq!(net[B].bytes(target)[1023..1025], [1, 0]);
+}
+
+#[test]
+fn a_failure_is_blamed_on_its_own_request_whichever_answer_comes_first() {
+    let mut net = Net::with(2, |settings| settings.channels = 2);
+    let (pair, source, good) = (net.pair(Mode::Rot), net[A].area(&[1; 8]), net[B].area(&[0; 8]));
+    net.warm_up(pair);
+    net.lose_once(|seen| seen.answer().is_some());
+    let bad = Area { place: Place { token: !good.place.token, ..good.place }, ..good };
+    net.post(pair, [write(1, source, bad), write(2, source, good)]);
+    net.finish();
+    assert_eq!(net[A].statuses(), [(2, Status::Success), (1, Status::RemoteAbort)]);
+}
+
+#[test]
+fn a_receive_queue_that_goes_in_mid_message_takes_no_more_of_it() {
+    let mut net = Net::new();
+    let (pair, source) = (net.pair(Mode::Roi), net[A].area(&vec![1; 4 << 20]));
+    let buffer = net[B].receive(pair.jfr, 4 << 20);
+    net.post(pair, [send(1, source, pair.theirs)]);
+    net.run_for(10 * LATENCY);
+    let Host { device, regions, ram, .. } = &mut net[B];
+    device.destroy_jfr(regions, pair.jfr);
+    assert!(!ram.log.take().is_empty());
+    net.finish();
+    assert_eq!(net[A].statuses(), [(1, Status::RemoteAbort)]);
+    assert!(
+        net[B].ram.is_unwritten()
+            && net[B].done().is_empty()
+            && !net[B].regions.is_pinned(buffer.local.key)
+    );
 }

@@ -114,14 +114,32 @@ fn renumbered((first, header): (Rtph, Header), nth: u32) -> Vec<u8> {
 }
 
 #[test]
-fn a_peer_that_asks_without_end_and_takes_no_answer_loses_its_channel() {
+fn a_peer_that_asks_without_end_and_takes_no_answer_is_held_back() {
     let mut net = Net::new();
     let read = stolen_read(&mut net);
     (0..=4 * limits::TRANSACTIONS).for_each(|nth| net.inject(B, &renumbered(read, nth)));
-    assert_eq!(
-        (net[B].device.channels(), net[B].device.counters().ub_channels_failed),
-        ((0, 0), 1)
-    );
+    assert_eq!(net[B].device.counters().ub_dropped_invalid, 1);
+    net.run_for(Duration::from_secs(40));
+    assert_eq!(net[B].device.channels(), (0, 0));
+}
+
+#[test]
+fn peers_that_never_fill_their_holes_leave_others_their_recovery() {
+    let mut net = Net::with(2, |settings| settings.channels = 16);
+    let (pair, sink, source) = (net.pair(Mode::Roi), net[A].area(&[0; 8]), net[B].area(&[0; 8]));
+    net.warm_up(pair);
+    net.hinder(None, |_| true);
+    net.post(pair, [read(1, sink, source); 9]);
+    net.run_for(LATENCY);
+    for seen in std::mem::take(&mut net.trace) {
+        let read = (*seen.header.rtph().unwrap(), seen.header);
+        (1..limits::WINDOW).for_each(|nth| net.inject(B, &renumbered(read, nth)));
+    }
+    let (ours, theirs) = (net[A].area(&[1; 20_000]), net[B].area(&[0; 20_000]));
+    net.lose_once(move |seen| seen.is_for(theirs));
+    net.post(pair, [write(2, ours, theirs)]);
+    net.run_for(10 * LATENCY);
+    assert!(net[A].statuses().contains(&(2, Status::Success)));
 }
 
 #[test]

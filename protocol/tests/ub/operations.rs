@@ -249,9 +249,10 @@ fn a_group_chooses_by_hint_in_turn_or_by_depth() {
 fn a_bound_jetty_may_post_before_its_partner_has_bound() {
     for mode in [Mode::Rot, Mode::Rol] {
         let mut net = Net::new();
-        let ((ours, _), (theirs, jfr)) = (net[A].jetty(mode, |_| {}), net[B].jetty(mode, |_| {}));
+        let ((ours, _), (theirs, jfr)) =
+            (net[A].jetty(mode, |spec| spec.rnr_retries = Some(7)), net[B].jetty(mode, |_| {}));
         let (pair, back) = (Pair { ours, theirs, peer: net.import(A, B), jfr }, net.import(B, A));
-        let (source, target) = (net[A].area(&[1; 8]), net[B].area(&[0; 8]));
+        let (source, target) = (net[A].area(&vec![1; 1 << 20]), net[B].area(&vec![0; 1 << 20]));
         net[A].device.bind(ours.id, pair.peer, &theirs).unwrap();
         net.post(pair, [write(1, source, target).relaxed(), write(2, source, target).strong()]);
         net.run_for(millis(20));

@@ -211,6 +211,26 @@ fn rule_4_a_fence_waits_for_reads_and_atomics_and_holds_all_behind_it() {
 }
 
 #[test]
+fn rule_4_a_fence_holds_all_behind_it_if_its_own_request_fails_or_is_held() {
+    for fails in [true, false] {
+        let Scene { mut net, pair, source, sink, first, second, third } = scene(Mode::Roi);
+        net.hinder(None, |seen| seen.answer().is_some());
+        let fenced = write(3, source, second).strong().with(Flags::FENCE);
+        let mut before = write(2, source, first).relaxed();
+        if fails {
+            before.verb = Verb::Write(first.at(1), Then::Nothing);
+            net.post(pair, [read(1, sink, first)]);
+        }
+        net.post(pair, [before, fenced, write(4, source, third)]);
+        net.run_for(millis(100));
+        assert!(net.first(|seen| seen.is_for(third)).is_none());
+        net.heal();
+        net.finish();
+        assert_eq!(net[B].bytes(third), [1; 8]);
+    }
+}
+
+#[test]
 fn rule_4_a_fence_does_not_wait_for_writes_or_sends() {
     for mode in RELIABLE {
         let Scene { mut net, pair, source, first, second, .. } = scene(mode);
@@ -305,6 +325,37 @@ fn rule_8_an_immediate_or_a_notify_waits_for_all_of_its_data() {
                 net[B].immediates() == [7] || net[B].bytes(flag) == 7_u64.to_ne_bytes()
             });
             assert!(net[B].bytes(target) == bytes);
+        }
+    }
+}
+
+#[test]
+fn rule_8_holds_when_the_first_part_is_refused_or_abandoned() {
+    for (mode, is_abandoned) in
+        [Mode::Rot, Mode::Rol].into_iter().flat_map(|mode| [(mode, false), (mode, true)])
+    {
+        let mut net = Net::new();
+        let ((ours, _), (theirs, jfr)) = (net[A].jetty(mode, |_| {}), net[B].jetty(mode, |_| {}));
+        let (pair, back) = (Pair { ours, theirs, peer: net.import(A, B), jfr }, net.import(B, A));
+        let (source, target, flag) =
+            (net[A].area(&[1; 70_000]), net[B].area(&[0; 70_000]), net[B].area(&[0; 8]));
+        net[A].device.bind(ours.id, pair.peer, &theirs).unwrap();
+        net.post(pair, [job(1, Verb::Write(target.place, Then::Notify(flag.place, 7)), source)]);
+        if is_abandoned {
+            net[B].device.bind(theirs.id, back, &ours).unwrap();
+            net.hinder(None, |seen| {
+                seen.request().and_then(|it| it.memory).is_some_and(|it| it.address / 1024 == 9)
+            });
+            net.run_for(millis(1));
+            let Host { device, regions, .. } = &mut net[A];
+            device.destroy_jetty(regions, ours.id);
+            net.run_for(millis(100));
+            assert_eq!(net[B].bytes(flag), [0; 8], "{mode}");
+        } else {
+            net.run_until(|net| net[B].device.counters().ub_not_ready == 1);
+            net[B].device.bind(theirs.id, back, &ours).unwrap();
+            net.run_until(|net| net[B].bytes(flag) != [0; 8]);
+            assert!(net[B].bytes(target) == [1; 70_000], "{mode}");
         }
     }
 }

@@ -94,6 +94,8 @@ struct Channel {
     patience: Duration,
     hold: Duration,
     is_replying: bool,
+    /// Whether we have asked for it just now, perhaps at the same time as the peer for another.
+    is_new_and_ours: bool,
 }
 
 impl Channel {
@@ -183,29 +185,33 @@ impl Channel {
         self.receiver.handle_timeout(cx.now);
         let was_busy = self.handshake.as_ref().is_some_and(|handshake| handshake.was_busy);
         let silence = End::Failed(if was_busy { Status::NoChannel } else { Status::AckTimeout });
-        if self.sender.handle_timeout(cx).map_err(|_| silence)?
-            && let Some(handshake) = &mut self.handshake
-        {
-            handshake.is_due = true;
+        let is_needed = self.sender.outbox.claims > 0;
+        match (self.sender.handle_timeout(cx), &mut self.handshake) {
+            (Ok(true), Some(handshake)) => handshake.is_due = true,
+            (Ok(_), _) => {}
+            // Only answers are unacknowledged. A peer that was merely stopped still counts on the channel.
+            (Err(_), None) if !is_needed => self.sender.rest(),
+            (Err(_), _) => return Err(silence),
         }
         if self.next_checkup > cx.now {
             return Ok(());
         }
-        self.next_checkup = cx.now + CHECKUP;
+        (self.next_checkup, self.is_new_and_ours) = (cx.now + CHECKUP, false);
         let quiet = cx.now - self.last_heard;
-        if self.is_half_open() {
-            // What a stranger has asked for is kept for as long as our own retries would take.
-            if quiet > own_patience { Err(End::Idle) } else { Ok(()) }
-        } else if self.sender.is_retrying() || quiet < CHECKUP {
-            Ok(())
-        } else if self.sender.outbox.claims > 0 || self.sender.has_work() {
-            // All that we sent has arrived, and a live peer would be resending its answers.
-            if quiet > self.patience { Err(silence) } else { Ok(()) }
-        } else {
+        // What a stranger has asked for is kept for as long as our own retries would take.
+        let hold = if self.is_half_open() { own_patience } else { self.hold };
+        // If all that we sent has arrived, a live peer is resending its answers.
+        if is_needed && !self.sender.is_retrying() && quiet > self.patience {
+            return Err(silence);
+        }
+        if !is_needed && quiet >= hold {
+            return Err(End::Idle);
+        }
+        if !is_needed && !self.sender.is_retrying() && quiet >= CHECKUP {
             self.sender.trim();
             self.receiver.trim();
-            self.next_checkup = self.last_heard + self.hold;
-            if quiet >= self.hold { Err(End::Idle) } else { Ok(()) }
+            self.next_checkup = self.last_heard + hold;
         }
+        Ok(())
     }
 }

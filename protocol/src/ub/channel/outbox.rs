@@ -176,11 +176,12 @@ impl Outbox {
         })
     }
 
-    /// Whether more than `limit` TAACKs and responses wait.
+    /// Whether so many TAACKs and responses wait that the channel takes no more requests. That is
+    /// more than a peer has under way, so two full ends never wait for each other.
     #[inline]
-    pub(super) fn has_more_replies_than(&self, limit: usize) -> bool {
+    pub(super) fn is_full(&self) -> bool {
         self.any(|Queues { taacks, responses: [short, long], .. }| {
-            taacks.len() + short.len() + long.len() > limit
+            taacks.len() + short.len() + long.len() >= 4 * limits::TRANSACTIONS as usize
         })
     }
 

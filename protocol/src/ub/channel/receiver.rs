@@ -21,6 +21,9 @@ use crate::wire::ub::{Ack, Answer, Bitmap, Header, Opcode, Packet, Transaction, 
 /// How long a packet that asks for no acknowledgement may go without one.
 const ACK_DELAY: Duration = Duration::from_millis(1);
 
+/// What a channel keeps track of beyond a hole even when others have taken all that they share.
+const OWN_EARLY_PACKETS: usize = 32;
+
 /// What the peer wants done about a gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum OnGap {
@@ -113,7 +116,11 @@ impl Receiver {
         let label = Label { msn: rtph.msn, is_last: *is_last, transaction: transaction.as_ref() };
         let (sequence, standing) = self.standing(rtph.psn);
         let counters = &mut cx.shared.counters;
-        if standing == Standing::Beyond || packet.payload.len() > ends.mtu as usize {
+        let is_one_too_many = standing == Standing::Next && outbox.is_full();
+        if standing == Standing::Beyond
+            || packet.payload.len() > ends.mtu as usize
+            || is_one_too_many
+        {
             counters.ub_dropped_invalid += 1;
             return false;
         }
@@ -145,12 +152,8 @@ impl Receiver {
                 counters.ub_out_of_order += 1;
                 if self.on_gap == OnGap::Refuse {
                     is_urgent = !*self.gap.get_or_insert(false);
-                } else if cx.shared.early_packets < limits::EARLY_PACKETS as usize {
-                    cx.shared.early_packets += 1;
-                    let payload = self.place_early(cx, above, memory, ends, label, packet.payload);
-                    let label =
-                        Label { msn: label.msn, is_last: label.is_last, transaction: *transaction };
-                    self.reorder.keep(sequence, Box::new(Early { label, payload }));
+                } else {
+                    self.keep(cx, above, memory, ends, (sequence, label), packet.payload);
                     is_urgent = self.on_gap == OnGap::Report;
                 }
             }
@@ -164,15 +167,20 @@ impl Receiver {
         true
     }
 
-    fn place_early(
+    /// Places a packet that lies beyond a hole, or copies it, or else leaves it to be sent again.
+    fn keep(
         &mut self,
         cx: &mut Context<'_>,
         above: &mut Transactions,
         memory: &mut impl Memory,
         ends: &Ends,
-        Label { msn, transaction, .. }: Label<&Transaction>,
+        (sequence, Label { msn, is_last, transaction }): (u64, Label<&Transaction>),
         bytes: Chunks<'_>,
-    ) -> Result<u32, Box<[u8]>> {
+    ) {
+        let has_room = cx.shared.early_packets < limits::EARLY_PACKETS as usize;
+        if !has_room && self.reorder.early().len() >= OWN_EARLY_PACKETS {
+            return;
+        }
         let is_placed = match transaction {
             _ if self.current.is_some_and(|current| current.msn == msn && current.is_over) => true,
             Some(Transaction::Request(request)) => {
@@ -187,7 +195,16 @@ impl Receiver {
             }
             _ => true,
         };
-        if is_placed { Ok(bytes.len() as u32) } else { Err(bytes.to_vec().into()) }
+        let payload = match is_placed {
+            true => Ok(bytes.len() as u32),
+            false if has_room || bytes.len() <= limits::INLINE as usize => {
+                Err(bytes.to_vec().into())
+            }
+            false => return,
+        };
+        cx.shared.early_packets += 1;
+        let label = Label { msn, is_last, transaction: transaction.copied() };
+        self.reorder.keep(sequence, Box::new(Early { label, payload }));
     }
 
     #[inline]

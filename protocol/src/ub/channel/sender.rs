@@ -108,7 +108,14 @@ impl Sender {
         ends: &Ends,
         outlet: &mut impl Outlet,
     ) -> Step {
-        if !self.has_work() || !self.may_send(cx.now) {
+        if !self.has_work() {
+            return Step::Idle;
+        }
+        if !self.may_send(cx.now) {
+            // After a rest, what fills the window has no timer.
+            if !self.sent.is_empty() {
+                self.timer.start(cx.now);
+            }
             return Step::Idle;
         }
         if !outlet.has_room(&ends.route) {
@@ -282,8 +289,7 @@ impl Sender {
     /// Whether the peer makes us keep far more than an honest one can.
     #[inline]
     pub(super) fn is_flooded(&self) -> bool {
-        const LIMIT: usize = 4 * limits::TRANSACTIONS as usize;
-        self.outbox.has_more_replies_than(LIMIT) || self.unconfirmed.len() > LIMIT
+        self.unconfirmed.len() > 4 * limits::TRANSACTIONS as usize
     }
 
     pub(super) fn handle_notification(&mut self, now: Instant) {
@@ -311,6 +317,18 @@ impl Sender {
             self.ledger.on_loss(cx.now, Loss::Timeout);
         }
         Ok(true)
+    }
+
+    /// Stops retrying until there is more to send.
+    pub(super) fn rest(&mut self) {
+        self.retries.reload();
+        self.timer.reset();
+    }
+
+    /// Whether the peer may still wait for a TAACK or a response.
+    pub(super) fn owes_replies(&self) -> bool {
+        let is_reply = |piece: &Piece| matches!(piece.load, Load::Reply(_));
+        self.outbox.has_replies() || (self.is_retrying() && self.sent.iter().any(is_reply))
     }
 
     /// Gives back the memory of queues that are empty.

@@ -20,8 +20,9 @@ use crate::wire::roce::{Mtu, Psn};
 use crate::wire::ub::setup::{Kind, Message, Terms};
 use crate::wire::ub::{Rtph, Tpn};
 
-/// Answers to strangers that may wait for the link. Further ones are dropped.
-const MAX_NOTICES: usize = 256;
+/// How many refusals and repeated acceptances leave in how long. One for a forged address waits
+/// seconds for ARP, in a socket that established channels use too.
+const NOTICE_RATE: (u32, Duration) = (256, Duration::from_secs(2));
 /// The longest that a peer can make us wait for it, or keep its silent channel.
 const MAX_HOLD: Duration = Duration::from_secs(600);
 
@@ -33,6 +34,7 @@ pub(super) struct Handshake {
     terms: Terms,
     pub(super) is_due: bool,
     pub(super) was_busy: bool,
+    sent_at: Instant,
 }
 
 /// Tells a request from a repetition of it.
@@ -66,7 +68,7 @@ impl Channel {
         let (header, bytes) =
             (Message::header(handshake.from, self.ends.eid), handshake.message.to_bytes());
         let step = self.ends.send(outlet, header, bytes[..].into());
-        handshake.is_due = step == Step::Blocked;
+        (handshake.is_due, handshake.sent_at) = (step == Step::Blocked, now);
         if is_request {
             self.sender.timer.start(now);
         }
@@ -128,6 +130,7 @@ impl Channels {
                 terms,
                 is_due: true,
                 was_busy: false,
+                sent_at: now,
             })),
             peer: None,
             sender: Sender::new(settings, psn, LinkInfo::new(mtu, 1), home),
@@ -138,6 +141,7 @@ impl Channels {
             patience,
             hold: terms.hold,
             is_replying: false,
+            is_new_and_ours: false,
         }));
         self.by_tpn.insert(ours, index as u32);
         self.admit(index);
@@ -188,7 +192,7 @@ impl Channels {
             if let Some(kind) = refusal {
                 let answer =
                     Message { kind, source: Tpn(0), destination: message.source, echo: terms.psn };
-                self.notify(incoming, from, answer);
+                self.notify(cx.now, incoming, from, answer);
             }
             return;
         }
@@ -200,7 +204,10 @@ impl Channels {
         let asked =
             channel.handshake.as_mut().filter(|ours| is_request && ours.terms.psn == message.echo);
         match (message.kind, asked) {
+            // We were stopped for so long that the peer may have forgotten. The timer asks again.
+            (Kind::Accept(terms), Some(ours)) if cx.now - ours.sent_at > terms.patience / 2 => {}
             (Kind::Accept(terms), Some(_)) => {
+                (channel.is_new_and_ours, channel.next_checkup) = (true, cx.now + CHECKUP);
                 let link = channel.agree(&self.settings, message.source, &terms);
                 channel.sender.outbox.say_anything();
                 self.establish(cx, index, &link);
@@ -230,19 +237,22 @@ impl Channels {
         terms: &Terms,
     ) -> Option<()> {
         let name = (incoming.source, request.source, terms.psn);
-        let index = match self.half_open.get(&name) {
-            Some(&index) => index,
+        let (index, is_new) = match self.half_open.get(&name) {
+            Some(&index) => (index, false),
             None if self.half_open.len() >= limits::HALF_OPEN as usize => return None,
-            None => self.create(now, from, incoming.route_back()?, terms.member)?,
+            None => (self.create(now, from, incoming.route_back()?, terms.member)?, true),
         };
+        let is_due = is_new || self.may_answer_stranger(now);
         let channel = &mut self.table[index as usize];
-        if self.half_open.insert(name, index).is_none() {
+        if is_new {
+            self.half_open.insert(name, index);
             channel.agree(&self.settings, request.source, terms);
         }
+        channel.last_heard = now;
         let handshake = channel.handshake.as_mut()?;
         let (kind, source) = (Kind::Accept(handshake.terms), channel.ends.ours);
         handshake.message = Message { kind, source, destination: request.source, echo: terms.psn };
-        handshake.is_due = true;
+        handshake.is_due |= is_due;
         self.settle(index as usize);
         Some(())
     }
@@ -256,9 +266,11 @@ impl Channels {
         let id = cx.shared.peers.join(eid, route, Mtu::new(mtu)?, self.settings.channels).ok()?;
         self.half_open.remove(&channel.request_name()?);
         self.table[index].peer = Some(id);
-        // If both ends have started at once, both go on with the channel of the lower EID.
+        // The peer has given up any older one, unless both ends have started at once. Then both go
+        // on with the channel of the lower EID.
+        let is_rival = |other: &Channel| other.is_new_and_ours || other.handshake.is_some();
         if let Some(place) = cx.shared.peers.get(id).ok()?.members.get_mut(usize::from(member))
-            && (eid < self.eid || !self.takes_work(cx.now, *place))
+            && (eid < self.eid || !place.is_some_and(|other| is_rival(&self.table[other as usize])))
         {
             *place = Some(index as u32);
         }
@@ -274,7 +286,7 @@ impl Channels {
     }
 
     /// Tells the sender of a data packet that its channel does not exist.
-    pub(super) fn reset(&mut self, incoming: &Incoming<'_>, rtph: &Rtph) {
+    pub(super) fn reset(&mut self, now: Instant, incoming: &Incoming<'_>, rtph: &Rtph) {
         // Only the slot of its EID is known, which is all that the message needs to arrive.
         let mut to = Eid::default();
         to.0[15] = (rtph.source.0 >> 16) as u8;
@@ -287,12 +299,24 @@ impl Channels {
         if self.notices.back().is_none_or(|last| {
             (last.message.kind, last.message.destination) != (Kind::Reset, rtph.source)
         }) {
-            self.notify(incoming, to, message);
+            self.notify(now, incoming, to, message);
         }
     }
 
-    fn notify(&mut self, incoming: &Incoming<'_>, to: Eid, message: Message) {
-        if let Some(route) = incoming.route_back().filter(|_| self.notices.len() < MAX_NOTICES) {
+    fn may_answer_stranger(&mut self, now: Instant) -> bool {
+        let (period_end, count) = &mut self.notice_budget;
+        if now >= *period_end {
+            (*period_end, *count) = (now + NOTICE_RATE.1, 0);
+        }
+        *count = count.saturating_add(1);
+        *count <= NOTICE_RATE.0
+    }
+
+    fn notify(&mut self, now: Instant, incoming: &Incoming<'_>, to: Eid, message: Message) {
+        if self.may_answer_stranger(now)
+            && self.notices.len() < NOTICE_RATE.0 as usize
+            && let Some(route) = incoming.route_back()
+        {
             self.notices.push_back(Notice { route, to, message });
         }
     }
@@ -304,7 +328,7 @@ impl Channels {
             let (header, bytes) = (Message::header(self.eid, to), message.to_bytes());
             let packet = Transmit {
                 route: &route,
-                path: PathId(0),
+                path: PathId(message.echo.get() as u8),
                 traffic_class: 0,
                 header,
                 payload: bytes[..].into(),

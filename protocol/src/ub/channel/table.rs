@@ -30,6 +30,8 @@ pub(in crate::ub) struct Channels {
     /// Strangers choose these keys, so the hash is a keyed one.
     pub(super) half_open: HashMap<RequestName, u32>,
     pub(super) notices: VecDeque<Notice>,
+    /// When the current period ends, and the answers that strangers have asked for in it.
+    pub(super) notice_budget: (Instant, u32),
     pub(super) observers: Receivers,
     ready: RoundRobin,
     timers: Timers,
@@ -47,6 +49,7 @@ impl Channels {
             by_tpn: FxHashMap::default(),
             half_open: HashMap::new(),
             notices: VecDeque::new(),
+            notice_budget: (Instant::ZERO, 0),
             observers: Receivers::default(),
             ready: RoundRobin::default(),
             timers: Timers::default(),
@@ -107,7 +110,7 @@ impl Channels {
         else {
             cx.shared.counters.ub_dropped_unknown += 1;
             return if is_data {
-                self.reset(incoming, rtph)
+                self.reset(cx.now, incoming, rtph)
             };
         };
         let channel = &self.table[index];
@@ -164,12 +167,8 @@ impl Channels {
         !self.replying.is_empty() || !self.notices.is_empty()
     }
 
-    /// Whether a response or a released TAACK waits for its turn.
-    pub(in crate::ub) fn has_responses(&self) -> bool {
-        self.ready
-            .iter()
-            .filter_map(|index| self.table.get(index))
-            .any(|channel| channel.sender.outbox.has_replies())
+    pub(in crate::ub) fn owes_peers(&self) -> bool {
+        self.has_replies() || self.table.iter().any(|(_, channel)| channel.sender.owes_replies())
     }
 
     /// Makes every delayed acknowledgement due.

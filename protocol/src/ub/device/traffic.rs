@@ -183,9 +183,10 @@ impl Device {
             || self.channels.has_data()
     }
 
-    /// Whether some of that is what a peer waits for.
-    pub fn has_responses(&self) -> bool {
-        self.channels.has_responses()
+    /// Whether a peer may still wait for an answer: one has not left, or is not acknowledged. This
+    /// looks at every channel.
+    pub fn owes_peers(&self) -> bool {
+        self.channels.owes_peers()
     }
 
     /// Whether anything waits for [`poll_replies`](Self::poll_replies).

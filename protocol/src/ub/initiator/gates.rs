@@ -4,7 +4,7 @@ use super::queue::{SendQueue, Work};
 use crate::Instant;
 use crate::ub::channel::Channels;
 use crate::ub::shared::Context;
-use crate::ub::{Flags, Mode, Order, limits};
+use crate::ub::{Flags, Mode, Order, Verb, limits};
 
 /// Requests that others may have to wait for.
 #[derive(Clone, Copy)]
@@ -22,9 +22,7 @@ impl Class {
     fn has(self, work: &Work) -> bool {
         match self {
             Self::Ordered => work.order != Order::None,
-            Self::OrderedRead => {
-                work.order != Order::None && matches!(work.verb, crate::ub::Verb::Read(_))
-            }
+            Self::OrderedRead => work.order != Order::None && matches!(work.verb, Verb::Read(_)),
             Self::Fetch => work.verb.fetches(),
             Self::UsesReceive => work.verb.recipient().is_some(),
         }
@@ -47,8 +45,14 @@ impl SendQueue {
         let (mut backlog, start) = (Backlog::default(), self.first_pending.max(self.first_index));
         self.first_pending = self.end_index();
         for index in start..self.end_index() {
-            let Some(work) = self.work(index).filter(|work| work.is_pending()) else { continue };
+            let Some(work) = self.work(index) else { continue };
             let has_fence = work.flags.contains(Flags::FENCE);
+            // A fence holds all behind it, even if its own request has failed.
+            if has_fence && self.follows(Class::Fetch, index) {
+                self.first_pending = self.first_pending.min(index);
+                break;
+            }
+            let Some(work) = self.work(index).filter(|work| work.is_pending()) else { continue };
             if let Some(flaw) = work.flaw {
                 self.fail(cx, index, flaw);
             } else if !self.is_held(cx.now, index, backlog) {
@@ -58,7 +62,7 @@ impl SendQueue {
             backlog.any = true;
             backlog.blocks_strong |= work.order != Order::None || work.released < work.count;
             let next_tassn = work.first_tassn + u64::from(work.released);
-            // Everything waits behind a fence that has not been passed.
+            // They also wait while the fenced request is held for its order.
             let stops_all = has_fence && work.released == 0;
             self.first_pending = self.first_pending.min(index);
             if stops_all || next_tassn >= self.first_tassn + u64::from(limits::TRANSACTIONS) {
@@ -69,10 +73,10 @@ impl SendQueue {
 
     #[inline]
     fn is_held(&mut self, now: Instant, index: u64, backlog: Backlog) -> bool {
-        let Work { order, flags, not_before, was_early, .. } = *self.work_mut(index);
+        let Work { order, flags, not_before, early_tries, .. } = *self.work_mut(index);
         // A sequence context would refuse what overtakes, so there it is enough to leave in order.
-        let waits_here = self.spec.mode == Mode::Roi || was_early;
-        let for_fence = flags.contains(Flags::FENCE) && self.follows(Class::Fetch, index);
+        let waits_here = self.spec.mode == Mode::Roi || early_tries > 0;
+
         let for_execution = order == Order::Strong
             && match waits_here {
                 true => self.follows(Class::Ordered, index),
@@ -81,7 +85,7 @@ impl SendQueue {
             };
         let for_completion = flags.contains(Flags::IN_ORDER_THERE)
             && if waits_here { self.follows(Class::UsesReceive, index) } else { backlog.any };
-        now < not_before || for_fence || for_execution || for_completion
+        now < not_before || for_execution || for_completion
     }
 
     /// Whether an unfinished request of `class` comes before `index`.
@@ -98,7 +102,7 @@ impl SendQueue {
     }
 
     /// Whether the next transaction has an immediate or a notify, which data on other channels must
-    /// precede. A bound jetty keeps such a request to one channel, where the target sees to that.
+    /// precede. For a bound jetty, the sequence context sees to that.
     #[inline]
     pub(super) fn awaits_own_data(&self, work: &Work) -> bool {
         let is_sequel = work.verb.has_sequel() && work.released + 1 == work.count;

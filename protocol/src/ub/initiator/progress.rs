@@ -1,6 +1,7 @@
 //! From answers to completions: retries, failures and completion order.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::queue::{JettyState, SendQueue, Work};
@@ -16,7 +17,8 @@ const MAX_WAIT_CODE: u32 = 19;
 /// A wait doubles this often, so that a stalled jetty takes little of its channel.
 const MAX_WAIT_DOUBLINGS: u32 = 4;
 /// The wait for a request that is early although all that it must follow has finished. The target
-/// has then yet to see some unordered one.
+/// has then yet to see some unordered one. It doubles, so that retries cannot keep alive a
+/// channel on which that one is never answered.
 const STRAGGLER_WAIT: Duration = Duration::from_micros(200);
 
 /// The oldest transaction has nothing to wait for, unless the refusal has crossed the last answer.
@@ -68,27 +70,27 @@ impl SendQueue {
             self.pin =
                 self.pin.map(|(channel, count)| (channel, count - 1)).filter(|pin| pin.1 > 0);
         }
-        let is_bound = self.spec.mode.is_bound();
+
         let work = self.work_mut(index);
         work.open -= 1;
         match outcome {
             Outcome::Executed(_) => {
-                work.futile_tries = 0;
+                (work.futile_tries, work.early_tries) = (0, work.early_tries.min(1));
                 self.settle(cx, index);
-            }
-            // A sequence context refuses all that follows a failure.
-            Outcome::Failed(Status::RemoteAbort) if is_suspended && is_bound => {
-                self.fail(cx, index, Status::Flushed)
             }
             Outcome::Failed(status) => self.fail(cx, index, status),
             _ if is_suspended || work.failure.is_some() => self.fail(cx, index, Status::Flushed),
-            Outcome::NotReady(_) if limit.is_some_and(|limit| work.rnr_tries >= limit.into()) => {
+            // The transactions that are refused together count as one try.
+            Outcome::NotReady(_)
+                if work.refused == 0
+                    && limit.is_some_and(|limit| work.rnr_tries >= limit.into()) =>
+            {
                 self.fail(cx, index, Status::RnrRetryExceeded);
             }
             Outcome::NotReady(code) => {
                 let code =
                     (u32::from(code) + work.rnr_tries.min(MAX_WAIT_DOUBLINGS)).min(MAX_WAIT_CODE);
-                work.rnr_tries = work.rnr_tries.saturating_add(1);
+                work.rnr_tries = work.rnr_tries.saturating_add(u32::from(work.refused == 0));
                 self.retry(cx, place, Duration::from_micros(2 << code));
             }
             Outcome::Early if work.futile_tries == MAX_FUTILE_TRIES => {
@@ -96,8 +98,9 @@ impl SendQueue {
             }
             Outcome::Early => {
                 work.futile_tries += u8::from(place == 0);
-                let is_again = std::mem::replace(&mut work.was_early, true);
-                self.retry(cx, place, if is_again { STRAGGLER_WAIT } else { Duration::ZERO });
+                work.early_tries = (work.early_tries + u8::from(work.refused == 0)).clamp(1, 24);
+                let wait = STRAGGLER_WAIT * ((1 << (work.early_tries - 1)) - 1);
+                self.retry(cx, place, wait);
             }
         }
         self.stir(cx.shared);
@@ -129,13 +132,31 @@ impl SendQueue {
             self.state = JettyState::Suspended(status);
         }
         self.settle(cx, index);
-        // A strong request must not execute when one that it follows has not.
-        for other in (self.first_index..self.end_index()).take_while(|_| suspends || poisons) {
-            let is_doomed = |work: &Work| {
-                work.is_pending() && (suspends || (other > index && work.order == Order::Strong))
+        if suspends {
+            self.flush(cx, self.first_index..self.end_index(), |_| true);
+        } else if poisons {
+            // A strong request must not execute when one that it follows has not.
+            let (later, swept) = (index + 1..self.end_index(), self.swept.clone());
+            for unswept in [later.start..swept.start, later.start.max(swept.end)..later.end] {
+                self.flush(cx, unswept, |work| work.order == Order::Strong);
+            }
+            self.swept = if later.start <= swept.end {
+                later.start.min(swept.start)..later.end
+            } else {
+                later
             };
-            if self.work(other).is_some_and(is_doomed) {
-                self.fail(cx, other, Status::Flushed);
+        }
+    }
+
+    fn flush(
+        &mut self,
+        cx: &mut Context<'_>,
+        indices: Range<u64>,
+        is_doomed: impl Fn(&Work) -> bool,
+    ) {
+        for index in indices {
+            if self.work(index).is_some_and(|work| work.is_pending() && is_doomed(work)) {
+                self.fail(cx, index, Status::Flushed);
             }
         }
     }

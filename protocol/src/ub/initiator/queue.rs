@@ -51,6 +51,8 @@ pub(in crate::ub) struct SendQueue {
     pub(super) pin: Option<(u32, u32)>,
     /// Ordered requests that have failed, and whose completions the caller has yet to see.
     pub(in crate::ub) unseen_failures: u32,
+    /// Requests among which every strong one has been flushed.
+    pub(super) swept: std::ops::Range<u64>,
     pub(super) is_stirred: bool,
 }
 
@@ -72,8 +74,8 @@ pub(super) struct Work {
     pub(super) refused: u32,
     pub(super) not_before: Instant,
     pub(super) rnr_tries: u32,
-    /// The target has found it early, so it now waits here.
-    pub(super) was_early: bool,
+    /// How often in a row the target has found it early. If at all, it now waits here.
+    pub(super) early_tries: u8,
     /// How often in a row it did so although nothing was left before it.
     pub(super) futile_tries: u8,
     /// What was found wrong when it was posted, to be reported when its turn comes.
@@ -126,6 +128,7 @@ impl SendQueue {
             lanes: FxHashMap::default(),
             pin: None,
             unseen_failures: 0,
+            swept: 0..0,
             is_stirred: false,
         })
     }
@@ -190,11 +193,9 @@ impl SendQueue {
             refused: 0,
             not_before: Instant::ZERO,
             rnr_tries: 0,
-            was_early: false,
+            early_tries: 0,
             futile_tries: 0,
-            flaw: is_poisoned
-                .then_some(Status::Flushed)
-                .or((!verb.fits(len)).then_some(Status::RemoteAbort)),
+            flaw: is_poisoned.then_some(Status::Flushed).or(verb.flaw(len)),
             failure: None,
             poisons: false,
             is_finished: false,

@@ -7,6 +7,7 @@ use crate::multipath::PathId;
 use crate::ub::channel::Channels;
 use crate::ub::port::{Step, cost};
 use crate::ub::shared::Context;
+use crate::ub::target::Sequence;
 use crate::ub::{Eid, Flags, Mode, Outlet, Status, Transmit, Verb, limits};
 use crate::wire::Chunks;
 use crate::wire::ub::{self as wire, Header, Initiator};
@@ -168,13 +169,16 @@ impl SendQueue {
         cut: Cut,
         scratch: &'a mut [u8; 16],
     ) -> Content<'a> {
+        let is_chained = nth > 0 && work.verb.has_sequel();
         let header = wire::Request {
             tassn: (work.first_tassn + u64::from(nth)) as u16,
             initiator: self
                 .partner
                 .map_or(Initiator::Jetty(self.id.0), |(_, to)| Initiator::Context(to.0)),
             // A context's ID takes the jetty's place, but even a refusal by no context must find us.
-            vendor: self.partner.map(|_| self.id.0),
+            vendor: self
+                .partner
+                .map(|_| self.id.0 | if is_chained { Sequence::CHAINED } else { 0 }),
             order: work.order,
             completes_in_order: work.flags.contains(Flags::IN_ORDER_THERE) && nth + 1 == work.count,
             ..work.verb.header(work.len, nth, cut.offset, cut.is_last)

@@ -101,9 +101,10 @@ impl Targets {
             Verdict::Early => counters.ub_too_early += 1,
             _ => counters.ub_refused += 1,
         }
-        let sequence = self.receives.sequence(from, request.initiator).ok().flatten();
+        let sequence =
+            outcome.and_then(|_| self.receives.sequence(from, request.initiator)).ok().flatten();
         let is_fused = sequence.is_some_and(|sequence| {
-            sequence.conclude(request.tassn, verdict);
+            sequence.on_executed(request.tassn);
             sequence.mode == Mode::Rol
         });
         let (opcode, len, body) = match outcome {
@@ -256,8 +257,10 @@ impl Targets {
                     *claim = Some(self.receives.claim(request, true)?);
                 }
                 let offset = u64::from(request.offset.unwrap_or(0)) << 10;
-                let placed =
-                    claim.as_ref().map(|claim| claim.place(cx.regions, memory, offset, bytes));
+                let placed = claim
+                    .as_ref()
+                    .filter(|claim| self.receives.honours(claim))
+                    .map(|claim| claim.place(cx.regions, memory, offset, bytes));
                 if placed == Some(Ok(())) { Ok(()) } else { Err(Verdict::Abort) }
             }
             Some(range) if request.opcode == Opcode::WRITE => {
@@ -281,6 +284,6 @@ fn aligned(span: Span, range: Range) -> Result<u64, Verdict> {
 fn sender(request: &Request) -> JettyId {
     JettyId(match request.initiator {
         Initiator::Jetty(id) => id,
-        Initiator::Context(id) => request.vendor.unwrap_or(id),
+        Initiator::Context(id) => request.vendor.map_or(id, |word| word & 0xF_FFFF),
     })
 }

@@ -216,6 +216,12 @@ impl Receives {
         Some(chosen)
     }
 
+    /// Whether its jetty and its queue still exist.
+    #[inline]
+    pub(super) fn honours(&self, claim: &Claim) -> bool {
+        self.inboxes.contains_key(&claim.jetty) && self.jfrs.contains_key(&claim.jfr)
+    }
+
     /// Returns the receive of a message that will not be delivered.
     pub(in crate::ub) fn give_back(&mut self, cx: &mut Context<'_>, claim: Claim) {
         match self.jfrs.get_mut(&claim.jfr) {
@@ -240,14 +246,12 @@ impl Receives {
         if is_first && claim.is_none() && matches!(payload, Payload::Here(_)) {
             *claim = Some(self.claim(request, true)?);
         }
-        let held = claim.as_ref().ok_or(Verdict::Abort)?;
+        let held = claim.as_ref().filter(|claim| self.honours(claim)).ok_or(Verdict::Abort)?;
         let placed = match payload {
             Payload::Here(bytes) => held.place(cx.regions, memory, offset.into(), bytes),
             Payload::Placed(_) => Ok(()),
         };
-        if is_last && !self.inboxes.contains_key(&held.jetty) {
-            return Err(Verdict::Abort);
-        }
+
         if let Some(claim) = claim.take_if(|_| is_last || placed.is_err()) {
             let len = placed.map(|()| offset.saturating_add(payload.len()));
             claim.deliver(cx, (from, request), CompletionKind::Receive, len);

@@ -13,41 +13,39 @@ pub(in crate::ub) struct Sequence {
     /// The transactions that no strong one has to wait for. A missing one's order is unknown, so
     /// even an unordered one must have been seen.
     cleared: Frontier,
+    /// One that has failed is never among these, so nothing that relies on it executes.
     executed: Frontier,
-    /// A transaction has failed, so nothing that relies on it may execute.
-    is_broken: bool,
 }
 
 impl Sequence {
+    /// Beside the sender's ID in the vendor word: the transaction executes only after the one before.
+    pub(in crate::ub) const CHAINED: u32 = 1 << 31;
+
     pub(in crate::ub) fn new(mode: Mode, partner: Eid) -> Self {
         let (cleared, executed) = Default::default();
-        Self { mode, partner, cleared, executed, is_broken: false }
+        Self { mode, partner, cleared, executed }
     }
 
     #[inline]
     pub(super) fn admit(&mut self, request: &Request) -> Result<(), Verdict> {
         let tassn = request.tassn;
-        if self.is_broken || tassn.wrapping_sub(self.executed.next) >= SPAN {
+        if tassn.wrapping_sub(self.executed.next) >= SPAN {
             return Err(Verdict::Abort);
         }
         if request.order == Order::None {
             self.cleared.mark(tassn);
         }
+        let is_chained = request.vendor.is_some_and(|word| word & Self::CHAINED != 0);
         let is_early = (request.order == Order::Strong && self.cleared.next != tassn)
-            || (request.completes_in_order && self.executed.next != tassn);
+            || (request.completes_in_order && self.executed.next != tassn)
+            || (is_chained && !self.executed.has(tassn.wrapping_sub(1)));
         if is_early { Err(Verdict::Early) } else { Ok(()) }
     }
 
     #[inline]
-    pub(super) fn conclude(&mut self, tassn: u16, verdict: Verdict) {
-        match verdict {
-            Verdict::Success { .. } => {
-                self.cleared.mark(tassn);
-                self.executed.mark(tassn);
-            }
-            Verdict::NotReady(_) | Verdict::Early => {}
-            _ => self.is_broken = true,
-        }
+    pub(super) fn on_executed(&mut self, tassn: u16) {
+        self.cleared.mark(tassn);
+        self.executed.mark(tassn);
     }
 }
 
@@ -60,14 +58,25 @@ struct Frontier {
 
 impl Frontier {
     #[inline]
+    fn bit(tassn: u16) -> (usize, u64) {
+        ((tassn % SPAN / 64).into(), 1 << (tassn % 64))
+    }
+
+    /// Whatever lies outside the span lies behind it.
+    #[inline]
+    fn has(&self, tassn: u16) -> bool {
+        let (word, mask) = Self::bit(tassn);
+        tassn.wrapping_sub(self.next) >= SPAN || self.ring[word] & mask != 0
+    }
+
+    #[inline]
     fn mark(&mut self, tassn: u16) {
-        let bit = |tassn: u16| (usize::from(tassn % SPAN / 64), 1 << (tassn % 64));
-        if tassn.wrapping_sub(self.next) < SPAN {
-            self.ring[bit(tassn).0] |= bit(tassn).1;
+        if !self.has(tassn) {
+            let (word, mask) = Self::bit(tassn);
+            self.ring[word] |= mask;
         }
-        while let (word, mask) = bit(self.next)
-            && self.ring[word] & mask != 0
-        {
+        while self.has(self.next) {
+            let (word, mask) = Self::bit(self.next);
             self.ring[word] &= !mask;
             self.next = self.next.wrapping_add(1);
         }

@@ -5,7 +5,7 @@ use anyrdma_protocol::memory::Regions;
 use anyrdma_protocol::roce::{self, CqId};
 use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
 
-use super::{Engine, now};
+use super::{Engine, SETTLE_TIMEOUT, now};
 
 /// What a caller polls or sleeps for.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ macro_rules! of_either {
 }
 
 impl Engine {
-    of_either!(has_data has_replies has_responses has_outstanding_requests has_outstanding_work);
+    of_either!(has_data has_replies has_outstanding_requests has_outstanding_work);
 
     /// # Panics
     /// Unless Unified Bus has been started, as it has if any of its objects exists.
@@ -85,6 +85,20 @@ impl Engine {
         self.device.handle_timeout(now);
         if let Some(ub) = &mut self.ub {
             ub.handle_timeout(now, self.device.regions());
+        }
+    }
+
+    /// Answers on Unified Bus take window and may be lost, so this goes on receiving until the peers have them.
+    pub(super) fn settle_ub(&mut self) {
+        let deadline = now() + SETTLE_TIMEOUT;
+        while let Some(ub) = &mut self.ub {
+            ub.hurry();
+            if !(ub.owes_peers() || self.links.has_backlog()) || now() > deadline {
+                break;
+            }
+            self.send_acks(now());
+            self.drive(now(), None);
+            std::thread::yield_now();
         }
     }
 

@@ -257,8 +257,8 @@ impl Engine {
     /// stops, so as not to take along what it reads for other processes.
     fn say_goodbye(&mut self) {
         self.is_closing = true;
-        self.ub.iter_mut().for_each(ub::Device::hurry);
-        self.settle_while(|engine| engine.has_responses() || engine.has_replies());
+        self.settle_while(|Self { device, .. }| device.has_responses() || device.has_replies());
+        self.settle_ub();
         if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {
             let deadline = now() + SETTLE_TIMEOUT;
             connections.manager.close_all(now());

@@ -185,6 +185,8 @@ impl Runtime {
             }
             if engine.ub.is_none() {
                 engine.ub = Some(ub::Device::new(engine.slot.number, secret, settings)?);
+                // Its socket may have filled up unread, and would then never signal again.
+                engine.watch.summon();
             }
             Ok((engine.ub_parts().0.eid(), mtu))
         })

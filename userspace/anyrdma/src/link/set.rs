@@ -10,7 +10,7 @@ use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 
-use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Packet};
+use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Packet, XdpMode};
 use crate::Result;
 use crate::capture::Capture;
 
@@ -67,7 +67,11 @@ impl Links {
     }
 
     pub(crate) fn carries_ub(&self, kind: LinkKind) -> bool {
-        self.links[self.index_of(kind)].carries_ub()
+        match kind {
+            // That mode leaves a socket sender's packets to our socket.
+            LinkKind::Xdp(XdpMode::Generic) => self.links.iter().all(|link| link.carries_ub()),
+            _ => self.links[self.index_of(kind)].carries_ub(),
+        }
     }
 
     /// Adds the route between two addresses, or renews it for all who use it.

@@ -122,7 +122,11 @@ impl Port {
         // Each slot's sockets lie there with one byte.
         let present = rustix::io::ioctl_fionread(&self.vault[1])?;
         let has_ub = match present {
-            0 => Socket::open()?.bind(UB_PORT).is_ok(),
+            // The sockets of a group that has just died do not close all at once.
+            0 => (0..10).any(|tries| {
+                std::thread::sleep(PAUSE * tries.min(1));
+                Socket::open().and_then(|socket| socket.bind(UB_PORT)).is_ok()
+            }),
             _ => self.look_at(0)?.1.is_some(),
         };
         let ports = &[PORT, UB_PORT][..1 + usize::from(has_ub)];
