@@ -129,8 +129,11 @@ impl Sender for SwiftSender {
             if ack.rtt.is_some() {
                 self.decrease(now, self.settings.beta * (delay - target) / delay);
             }
-        } else if 2.0 * f64::from(ack.flight.packets) >= self.window {
-            // A window that goes mostly unused has not been shown to be safe.
+        } else if 2.0 * f64::from(ack.flight.packets) >= self.window
+            || self.window < self.settings.initial_window
+        {
+            // A window that goes mostly unused has not been shown to be safe. But it does get back
+            // what a new connection has, or every stall of the peer would shrink it for good.
             let round_trips = (f64::from(ack.packets) / self.window).min(1.0);
             self.set_window(self.window + self.settings.ai * round_trips);
         }
@@ -179,6 +182,15 @@ mod tests {
         assert_eq!(swift.window(), 102);
         (0..1000).for_each(|_| swift.on_ack(at(0), &ack(1, 10)));
         assert_eq!(swift.window(), 102);
+    }
+
+    #[test]
+    fn an_unused_window_recovers_from_a_stall_up_to_the_initial_one() {
+        let mut swift = sender("initial_window=64");
+        swift.on_ack(at(0), &ack(1, 10_000));
+        assert_eq!(swift.window(), 32);
+        (0..1000).for_each(|_| swift.on_ack(at(20_000), &ack(8, 10)));
+        assert_eq!(swift.window(), 64);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use anyrdma_protocol::wire::Chunks;
 use xsk_rs::{FillQueue, FrameDesc, RxQueue, Umem};
 
+use super::socket::FRAME_SIZE;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
 
@@ -19,6 +20,8 @@ pub(super) struct Receiver {
     /// Buffers go back to the kernel in batches, since each return moves two cache lines between cores.
     spent: Vec<FrameDesc>,
     refill_at: usize,
+    /// Where the next frame will most likely be, since buffers go round in order.
+    next_frame: usize,
 }
 
 impl Receiver {
@@ -45,6 +48,7 @@ impl Receiver {
             carried: 0,
             spent: Vec::with_capacity(2 * RECEIVE_BATCH),
             refill_at,
+            next_frame: 0,
         }
     }
 
@@ -62,6 +66,7 @@ impl Receiver {
     /// Delivers a batch of frames, and returns how many buffers that took.
     #[inline]
     pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>)) -> usize {
+        prefetch(self.next_frame);
         // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
         let arrived = unsafe { self.rx.consume(&mut self.batch[self.carried..]) };
         // With what was carried over, so that a full batch always counts as one.
@@ -81,6 +86,11 @@ impl Receiver {
                         .map_or(&[][..], |buffer| unsafe { self.umem.data(buffer) }.contents())
                 })));
             }
+            if let Some(last) = self.batch[..whole].last() {
+                // SAFETY: as above.
+                self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
+                    + FRAME_SIZE as usize;
+            }
             self.spent.extend_from_slice(&self.batch[..whole]);
             if self.spent.len() >= self.refill_at {
                 // SAFETY: these came from this socket, and nothing refers to them any more. The
@@ -97,5 +107,18 @@ impl Receiver {
             let _ = self.fill.wakeup(self.rx.fd_mut(), 0);
         }
         filled
+    }
+}
+
+/// Another core writes a frame, and then its descriptor. Asking for a small frame's cache lines
+/// while waiting overlaps their misses, which otherwise come one after another.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn prefetch(frame: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in [0, 64, 128] {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch is a hint, which any address will do for.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(frame + line)) };
     }
 }
