@@ -72,7 +72,10 @@ fn record(file: &Path, link: LinkChoice, is_ipv6: bool) {
         }
         let mut requests = vec![Request::send(b"odd", &to).hint(9)];
         if mode != Mode::Uno {
-            switch.lose_one_percent();
+            // A hole in the middle of a long message, on `udp` too, where a burst counts as one packet.
+            let port = if mode == Mode::Roi { "a" } else { "b" };
+            switch
+                .drop_where(&format!("iifname {port} meta length > 1000 numgen inc mod 1000000 2"));
             let atomics =
                 [Atomic::Swap, Atomic::Add, Atomic::Sub, Atomic::And, Atomic::Or, Atomic::Xor]
                     .map(|kind| kind(1));
@@ -123,7 +126,8 @@ fn tshark_and_decode_agree_on_every_kind_of_packet() {
                 compared.insert(key);
             }
         }
-        assert_eq!(compared.len(), FIELDS.len());
+        let missed = Vec::from_iter(FIELDS.iter().filter(|field| !compared.contains(&field.0)));
+        assert!(missed.is_empty(), "no packet had {missed:?}");
         let names: BTreeSet<_> =
             ours.iter().map(|packet| packet["name"].as_str().unwrap()).collect();
         let expected = "SETUP TPACK TPNAK TPSACK TAACK SEND SEND_WITH_IMMEDIATE WRITE WRITE_WITH_IMMEDIATE WRITE_WITH_NOTIFY \

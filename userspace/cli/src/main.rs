@@ -37,7 +37,7 @@ enum Command {
     Demo(demo::Args),
     /// Measure throughput or latency between two hosts
     Perf(perf::Args),
-    /// Print the RoCEv2 packets of a pcap or pcapng file, and check their ICRCs
+    /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
     Decode(decode::Args),
 }
 
