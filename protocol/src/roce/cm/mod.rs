@@ -125,6 +125,13 @@ impl Manager {
         Ok(id)
     }
 
+    /// Whether it takes requests for `port`, at any address.
+    pub fn listens_on(&self, space: PortSpace, port: u16) -> bool {
+        self.listeners
+            .values()
+            .any(|listener| (listener.space, listener.address.port()) == (space, port))
+    }
+
     /// Asks for a connection along `path`, or without one for a UD queue pair's address. Packets
     /// go between `hosts`, ours first, which differ from `addresses` only for loopback.
     pub fn connect(

@@ -29,6 +29,9 @@ use crate::share::{Port, Slot};
 const MAX_WAITING: usize = 4096;
 const RETRY_AFTER: Duration = Duration::from_millis(1);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
+/// How long a request waits for someone to listen on its port, and how many may. perftest's client
+/// connects at the moment that its server starts to listen, and Linux takes a refusal as final.
+const LISTENER_GRACE: (Duration, usize) = (Duration::from_millis(200), 64);
 
 pub(crate) struct Switchboard {
     port: Port,
@@ -36,7 +39,7 @@ pub(crate) struct Switchboard {
     /// The ports of connection management that this endpoint has.
     pub(crate) claims: FxHashMap<Name, Mailbox>,
     pub(crate) connections: Connections,
-    /// Frames for other processes, with when they came.
+    /// Frames for other processes or for a listener yet to come, with when they came.
     waiting: VecDeque<(Instant, Vec<u8>)>,
 }
 
@@ -125,7 +128,12 @@ impl Switchboard {
                 }
                 continue 'frames;
             }
-            ours.push(frame);
+            let is_early = matches!(names.first(), Some(&Name::Port(space, address)) if !self.connections.manager.listens_on(space, address.port()));
+            if is_early && now - since < LISTENER_GRACE.0 && self.waiting.len() < LISTENER_GRACE.1 {
+                self.waiting.push_back((since, frame));
+            } else {
+                ours.push(frame);
+            }
         }
     }
 
