@@ -3,6 +3,8 @@
 # 0 leaves out the tests against Soft-RoCE, for hosts that offer no kernel package with it.
 SOFT_ROCE ?= 1
 PREFIX ?= /usr/local
+# The directory of a crate that adds congestion algorithms or path policies.
+PLUGIN ?=
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST := cargo test --locked --workspace $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
@@ -15,7 +17,7 @@ GUEST := target/rxe-guest/initrd
 
 build:
 	scripts/packages build
-	cargo build --locked --release
+	$(if $(PLUGIN),scripts/with-plugin '$(PLUGIN)',cargo build --locked) --release
 
 install:
 	install -D -t '$(PREFIX)/bin' target/release/anyrdma
@@ -24,8 +26,9 @@ install:
 demo: build
 	target/release/anyrdma demo
 
-# `cargo test` does not build libraries that only C programs load.
+# `cargo test` does not build libraries that only C programs load, nor anything with the example plug-in.
 libraries:
+	CARGO_TARGET_DIR=target/aimd CARGO_BUILD_BUILD_DIR=target scripts/with-plugin examples/aimd
 	cargo build --locked --workspace --all-targets
 
 test: lint libraries test-setup

@@ -16,6 +16,7 @@ ub.experts = { malformed, bad_icrc }
 local PACKETS = { -- name, then the headers that follow the transport header
     [0] = { "Unreliable data" }, [1] = { "Reliable data" }, [2] = { "TPACK" }, [3] = { "TPACK-CC", "CETPH" },
     [5] = { "TPSACK", "SAETPH" }, [6] = { "TPSACK-CC", "CETPH", "SAETPH" }, [8] = { "CNP", "CNPH" },
+    [0x7a] = { "Extension" }, -- Choice: a reserved opcode, between two anyrdma ends that have agreed on it
 }
 
 -- Choice: Reads and their responses always have an OFSTETAH, and nothing has a TAIDETAH.
@@ -54,7 +55,7 @@ local TA_DETAIL = { [1] = { [0] = "Came before its turn" }, [3] = ERRORS }
 local ORDER = { [0] = "None", "Relaxed", "Strong", "Reserved" }
 local INITIATOR = { [0] = "RCID", "RCID", "Sequence context" }
 local TARGET = { [0] = "Queue", "Queue", "Group" }
-local SETUP_KIND = { "request", "accept", "busy", "restarted", "reset" }
+local SETUP_KIND = { "request", "accept", "busy", "restarted", "reset", "mismatch" }
 
 local F = {} -- every field, by its filter name without "ub."
 for name, spec in pairs {
@@ -215,7 +216,8 @@ local function read_headers(p)
         local tree = read(p, H[packet[i]])
         if packet[i] == "SAETPH" then read_bitmap(p, tree) end
     end
-    if v.opcode > RELIABLE then return nil end
+    -- Choice: the extension's messages are a payload, also behind an acknowledgement's headers.
+    if v.opcode > RELIABLE then return packet[1] ~= "CNP" and "data" or nil end
     check(NLP[v.nlp], "Reserved next layer %d", v.nlp)
     if v.nlp == 1 then read(p, H.UPIH) end
     if v.dummy == 1 or v.nlp == 3 then -- Choice: a dummy has no transaction header.
@@ -336,3 +338,18 @@ function ub.dissector(tvb, pinfo, root)
 end
 
 DissectorTable.get("udp.port"):add(PORT, ub)
+
+-- The tag before the IP header. For another EtherType, add `-d ethertype==TYPE,ub_tag`.
+local TAG_TYPE, TAG_BYTES = 0x88b5, 8 -- the bytes after its own EtherType, up to and with the next
+local tag, cci = Proto("ub_tag", "Unified Bus tag"), ProtoField.uint16("ub_tag.cci", "Congestion field")
+local ethertypes = DissectorTable.get("ethertype")
+tag.fields = { cci }
+
+function tag.dissector(tvb, pinfo, root)
+    local inner = tvb:len() > TAG_BYTES and tvb(TAG_BYTES - 2, 2):uint()
+    if inner ~= 0x0800 and inner ~= 0x86dd then return 0 end
+    root:add(tag, tvb(0, TAG_BYTES)):add(cci, tvb(0, 2))
+    return TAG_BYTES + ethertypes:try(inner, tvb(TAG_BYTES):tvb(), pinfo, root)
+end
+
+ethertypes:add(TAG_TYPE, tag)

@@ -36,6 +36,10 @@ static FIRST_ADDRESS: Global<Address> = Global::new([0; 4]);
 #[unsafe(no_mangle)]
 static SLOT: Global<u8> = Global::new(0);
 
+/// The EtherType of Unified Bus's 8-byte tag, which the loader sets.
+#[unsafe(no_mangle)]
+static TAG_TYPE: Global<u16> = Global::new(0);
+
 /// Set in generic mode, if a socket takes what is passed. The mode is known only on attaching.
 #[map]
 static PASSES_BURSTS: Array<u8> = Array::with_max_entries(1, 0);
@@ -89,6 +93,7 @@ fn is_ours(address: Address) -> bool {
 fn rdma_destination(ctx: &XdpContext) -> Option<Address> {
     match load_u16(ctx, 12)? {
         ETHERTYPE_VLAN => network_destination(ctx, load_u16(ctx, 16)?, 18),
+        tag if tag == TAG_TYPE.load() => network_destination(ctx, load_u16(ctx, 20)?, 22),
         ethertype => network_destination(ctx, ethertype, 14),
     }
 }

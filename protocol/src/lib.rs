@@ -14,6 +14,7 @@ pub mod multipath;
 pub mod plugin;
 pub mod roce;
 mod schedule;
+pub mod text;
 mod time;
 pub mod ub;
 pub mod wire;

@@ -6,6 +6,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::text;
+
 /// Why a policy could not be built. The message says what to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -60,33 +62,47 @@ impl<'a> Parameters<'a> {
         default: f64,
         allowed: RangeInclusive<f64>,
     ) -> Result<f64, Error> {
-        let Some(text) = self.take(key) else {
-            return Ok(default);
-        };
+        Ok(self.optional_number(key, allowed)?.unwrap_or(default))
+    }
+
+    /// The number given for `key`, where the default depends on the link.
+    pub fn optional_number(
+        &mut self,
+        key: &'static str,
+        allowed: RangeInclusive<f64>,
+    ) -> Result<Option<f64>, Error> {
         let (low, high) = (allowed.start(), allowed.end());
-        let number = text.parse().ok().filter(|number| allowed.contains(number));
-        number.ok_or_else(|| {
-            Error(format!("{key} must be a number from {low} to {high}, not {text:?}"))
+        let expected = format_args!("a number from {low} to {high}");
+        self.parsed(key, expected, |text| {
+            text.parse().ok().filter(|number| allowed.contains(number))
         })
     }
 
     /// The time given for `key` in `ns`, `us`, `ms` or `s`, or `default`. At most a minute.
     pub fn duration(&mut self, key: &'static str, default: Duration) -> Result<Duration, Error> {
-        let Some(text) = self.take(key) else {
-            return Ok(default);
+        Ok(self.optional_duration(key)?.unwrap_or(default))
+    }
+
+    /// The time given for `key`, where the default depends on the link.
+    pub fn optional_duration(&mut self, key: &'static str) -> Result<Option<Duration>, Error> {
+        self.parsed(key, format_args!("{}", text::DURATION), text::duration)
+    }
+
+    /// The bits per second given for `key`, such as `25G`.
+    pub fn optional_rate(&mut self, key: &'static str) -> Result<Option<u64>, Error> {
+        self.parsed(key, format_args!("{}", text::RATE), text::rate)
+    }
+
+    fn parsed<T>(
+        &mut self,
+        key: &'static str,
+        expected: fmt::Arguments<'_>,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let checked = |text| {
+            parse(text).ok_or_else(|| Error(format!("{key} must be {expected}, not {text:?}")))
         };
-        [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0)]
-            .iter()
-            .find_map(|(unit, seconds)| {
-                Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds)
-            })
-            .filter(|seconds| (0.0..=60.0).contains(seconds))
-            .map(Duration::from_secs_f64)
-            .ok_or_else(|| {
-                Error(format!(
-                    "{key} must be a time of up to 60s with a unit, such as 50us, not {text:?}"
-                ))
-            })
+        self.take(key).map(checked).transpose()
     }
 }
 
@@ -108,6 +124,11 @@ impl<T: ?Sized> Registry<T> {
     /// Adds a policy, or replaces the one of that name.
     pub fn register(&mut self, name: &'static str, builder: Builder<T>) {
         self.builders.insert(name, builder);
+    }
+
+    /// The names, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.builders.keys().copied()
     }
 
     /// Builds the policy that `NAME` or `NAME:KEY=VALUE,...` describes.

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use super::{Algorithm, LinkInfo, Sender};
 use crate::plugin::{Error, Parameters};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 struct Fixed {
-    window: u32,
+    window: Option<f64>,
 }
 
+#[derive(Debug)]
+struct Window(u32);
+
 pub(super) fn build(parameters: &mut Parameters<'_>) -> Result<Arc<dyn Algorithm>, Error> {
-    let window = parameters.number("window", 256.0, 1.0..=65536.0)? as u32;
-    Ok(Arc::new(Fixed { window }))
+    Ok(Arc::new(Fixed { window: parameters.optional_number("window", 1.0..=65536.0)? }))
 }
 
 impl Algorithm for Fixed {
@@ -20,13 +22,13 @@ impl Algorithm for Fixed {
         "none"
     }
 
-    fn sender(&self, _: &LinkInfo) -> Box<dyn Sender> {
-        Box::new(*self)
+    fn sender(&self, link: &LinkInfo) -> Box<dyn Sender> {
+        Box::new(Window(self.window.unwrap_or(1.5 * link.bdp()) as u32))
     }
 }
 
-impl Sender for Fixed {
+impl Sender for Window {
     fn window(&self) -> u32 {
-        self.window
+        self.0
     }
 }

@@ -1,9 +1,9 @@
 //! Swift (Kumar et al., SIGCOMM 2020): a window steered by delay against a target.
 //!
-//! Two things differ from the paper, because our round trips come from ordinary ACKs. The target
-//! stands on the lowest round trip seen, in place of a configured base and hop count. And the
-//! window's floor is above one packet by default, so that a peer that is merely slow to
-//! acknowledge does not get us paced.
+//! Three things differ from the paper. The target stands on the lowest round trip seen, in place
+//! of a configured base and hop count. The window's floor grows with the link, so that a peer that
+//! is merely slow to acknowledge does not get us paced. And where selective repeat finds holes but
+//! no queue, the window loses only those packets, since congestion is not their cause.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,37 +13,46 @@ use crate::Instant;
 use crate::plugin::{Error, Parameters};
 
 /// Flow scaling spans its whole range between these two windows, in packets.
-const SCALED_WINDOWS: (f64, f64) = (0.1, 100.0);
+const SCALED_WINDOWS: (f32, f32) = (0.1, 100.0);
 /// This many timeouts in a row drop the window to its floor.
 const TIMEOUTS_TO_RESET: u32 = 5;
 
+/// `None` is a default that depends on the link.
 #[derive(Clone, Copy, Debug)]
-struct Swift {
-    /// Queueing delay to tolerate, in seconds. More buys throughput, at the cost of latency.
-    delay: f64,
-    /// The extra delay that the smallest windows tolerate, in seconds, so that they catch up.
-    range: f64,
-    /// Packets added per round trip below the target.
-    ai: f64,
-    /// How strongly the window follows the excess delay.
+pub(super) struct Swift {
+    delay: Option<Duration>,
+    range: Option<Duration>,
+    ai: Option<f64>,
     beta: f64,
-    /// The largest share of the window that one round trip may take away.
     max_mdf: f64,
-    initial_window: f64,
-    /// Below one packet, a window turns into pacing.
-    min_window: f64,
+    initial_window: Option<f64>,
+    min_window: Option<f64>,
+}
+
+impl Default for Swift {
+    fn default() -> Self {
+        Self {
+            delay: None,
+            range: None,
+            ai: None,
+            beta: 0.8,
+            max_mdf: 0.5,
+            initial_window: None,
+            min_window: None,
+        }
+    }
 }
 
 pub(super) fn build(parameters: &mut Parameters<'_>) -> Result<Arc<dyn Algorithm>, Error> {
-    let micros = Duration::from_micros;
+    let usual = Swift::default();
     Ok(Arc::new(Swift {
-        delay: parameters.duration("delay", micros(400))?.as_secs_f64(),
-        range: parameters.duration("range", micros(1000))?.as_secs_f64(),
-        ai: parameters.number("ai", 1.0, 0.001..=1024.0)?,
-        beta: parameters.number("beta", 0.8, 0.0..=1.0)?,
-        max_mdf: parameters.number("max_mdf", 0.5, 0.0..=0.99)?,
-        initial_window: parameters.number("initial_window", 64.0, 0.001..=65536.0)?,
-        min_window: parameters.number("min_window", 4.0, 0.001..=65536.0)?,
+        delay: parameters.optional_duration("delay")?,
+        range: parameters.optional_duration("range")?,
+        ai: parameters.optional_number("ai", 0.001..=1024.0)?,
+        beta: parameters.number("beta", usual.beta, 0.0..=1.0)?,
+        max_mdf: parameters.number("max_mdf", usual.max_mdf, 0.0..=0.99)?,
+        initial_window: parameters.optional_number("initial_window", 0.001..=65536.0)?,
+        min_window: parameters.optional_number("min_window", 0.001..=65536.0)?,
     }))
 }
 
@@ -54,48 +63,70 @@ impl Algorithm for Swift {
 
     fn sender(&self, link: &LinkInfo) -> Box<dyn Sender> {
         let mut sender = SwiftSender {
-            settings: *self,
-            max_window: f64::from(link.max_window),
+            delay: self.delay.unwrap_or(2 * link.rtt).as_secs_f32(),
+            range: self.range.unwrap_or(5 * link.rtt).as_secs_f32(),
+            ai: self.ai.unwrap_or((link.bdp() / 64.0).max(1.0)) as f32,
+            beta: self.beta as f32,
+            max_mdf: self.max_mdf as f32,
+            initial_window: self.initial_window.unwrap_or(link.bdp()) as f32,
+            min_window: self.min_window.unwrap_or((link.bdp() / 48.0).min(4.0)) as f32,
+            max_window: link.max_window as f32,
             window: 0.0,
-            rtt: Duration::ZERO,
-            last_decrease: None,
+            rtt: 0.0,
+            queueing: 0.0,
+            calm_until: Instant::ZERO,
             last_send: Instant::ZERO,
             timeouts: 0,
         };
-        sender.set_window(self.initial_window);
+        sender.set_window(sender.initial_window);
         Box::new(sender)
     }
 }
 
+/// Times are in seconds, and windows in packets.
 #[derive(Debug)]
 struct SwiftSender {
-    settings: Swift,
-    max_window: f64,
-    window: f64,
-    rtt: Duration,
-    last_decrease: Option<Instant>,
+    /// Queueing delay to tolerate. More buys throughput, at the cost of latency.
+    delay: f32,
+    /// The extra delay that the smallest windows tolerate, so that they catch up.
+    range: f32,
+    /// Packets added per round trip below the target.
+    ai: f32,
+    /// How strongly the window follows the excess delay.
+    beta: f32,
+    /// The largest share of the window that one round trip may take away.
+    max_mdf: f32,
+    initial_window: f32,
+    /// Below one packet, a window turns into pacing.
+    min_window: f32,
+    max_window: f32,
+    window: f32,
+    rtt: f32,
+    /// The part of `rtt` that is above the lowest.
+    queueing: f32,
+    /// One decrease shows its effect only after a round trip.
+    calm_until: Instant,
     last_send: Instant,
     timeouts: u32,
 }
 
 impl SwiftSender {
-    fn set_window(&mut self, window: f64) {
-        self.window = window.max(self.settings.min_window).min(self.max_window);
+    fn set_window(&mut self, window: f32) {
+        self.window = window.max(self.min_window).min(self.max_window);
     }
 
-    /// The target delay in seconds. It is higher for small windows, as 1 / sqrt(window).
-    fn target(&self, min_rtt: Duration) -> f64 {
-        let scale = |window: f64| window.sqrt().recip();
+    /// The queueing to aim for. It is higher for small windows, as 1 / sqrt(window).
+    fn target(&self) -> f32 {
+        let scale = |window: f32| window.sqrt().recip();
         let (most, least) = (scale(SCALED_WINDOWS.0), scale(SCALED_WINDOWS.1));
-        let share = ((scale(self.window) - least) / (most - least)).clamp(0.0, 1.0);
-        min_rtt.as_secs_f64() + self.settings.delay + self.settings.range * share
+        self.delay + self.range * ((scale(self.window) - least) / (most - least)).clamp(0.0, 1.0)
     }
 
     /// Takes away `share` of the window, at most once per round trip.
-    fn decrease(&mut self, now: Instant, share: f64) {
-        if self.last_decrease.is_none_or(|last| now - last >= self.rtt) {
-            self.last_decrease = Some(now);
-            self.set_window(self.window * (1.0 - share.min(self.settings.max_mdf)));
+    fn decrease(&mut self, now: Instant, share: f32) {
+        if now >= self.calm_until {
+            self.calm_until = now + Duration::from_secs_f32(self.rtt);
+            self.set_window(self.window * (1.0 - share.min(self.max_mdf)));
         }
     }
 }
@@ -109,7 +140,7 @@ impl Sender for SwiftSender {
         if self.window >= 1.0 {
             return Permit::Now;
         }
-        match self.last_send + self.rtt.div_f64(self.window) {
+        match self.last_send + Duration::from_secs_f32(self.rtt / self.window) {
             due if due > now => Permit::At(due),
             _ => Permit::Now,
         }
@@ -122,20 +153,33 @@ impl Sender for SwiftSender {
 
     fn on_ack(&mut self, now: Instant, ack: &Ack) {
         self.timeouts = 0;
-        self.rtt = ack.rtt.unwrap_or(self.rtt);
-        let (delay, target) = (self.rtt.as_secs_f64(), self.target(ack.min_rtt));
-        if delay > target {
+        if let Some(rtt) = ack.rtt {
+            self.rtt = rtt.as_secs_f32();
+            self.queueing = rtt.saturating_sub(ack.min_rtt).as_secs_f32();
+        }
+        let excess = self.queueing - self.target();
+        if excess > 0.0 {
             // One sample justifies one decrease, however many ACKs follow without a new one.
             if ack.rtt.is_some() {
-                self.decrease(now, self.settings.beta * (delay - target) / delay);
+                self.decrease(now, self.beta * excess / self.rtt);
             }
-        } else if 2.0 * f64::from(ack.flight.packets) >= self.window
-            || self.window < self.settings.initial_window
+        } else if 2.0 * ack.flight.packets as f32 >= self.window
+            || self.window < self.initial_window
         {
             // A window that goes mostly unused has not been shown to be safe. But it does get back
             // what a new connection has, or every stall of the peer would shrink it for good.
-            let round_trips = (f64::from(ack.packets) / self.window).min(1.0);
-            self.set_window(self.window + self.settings.ai * round_trips);
+            let round_trips = (ack.packets as f32 / self.window).min(1.0);
+            self.set_window(self.window + self.ai * self.window.min(1.0) * round_trips);
+        }
+    }
+
+    fn on_holes(&mut self, now: Instant, loss: Loss, lost: Flight) {
+        if loss == Loss::Gap && 4.0 * self.queueing < self.delay {
+            self.set_window(
+                self.window - (lost.packets as f32).min(self.window * self.max_mdf) / 2.0,
+            );
+        } else {
+            self.on_loss(now, loss);
         }
     }
 
@@ -219,7 +263,7 @@ mod tests {
     fn a_window_under_one_packet_paces() {
         let mut swift = sender("initial_window=0.5,min_window=0.25");
         swift.on_ack(at(0), &ack(1, 1000));
-        assert_eq!(swift.permit(at(1), Flight::default()), Permit::At(at(4000)));
-        assert_eq!(swift.permit(at(4000), Flight::default()), Permit::Now);
+        assert!(matches!(swift.permit(at(3999), Flight::default()), Permit::At(_)));
+        assert_eq!(swift.permit(at(4001), Flight::default()), Permit::Now);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::detector::Detector;
 use crate::Instant;
 use crate::congestion::{
     Ack, Control, Departure, Feedback, Flight, LinkInfo, Loss, Permit, Sender,
@@ -11,17 +12,22 @@ use crate::multipath::{Chooser, PathId};
 
 /// Records that a connection holds before it first needs its whole window.
 const QUIET_CAPACITY: usize = 8;
+/// The most packets between two requests for an acknowledgement.
+const MAX_ACK_INTERVAL: u32 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
     pub(super) sent_at: Instant,
     pub(super) bytes: u16,
     pub(super) path: PathId,
-    /// Whether its acknowledgement measures a round trip. A resent packet's does not (Karn).
+    /// Whether its arrival tells which copy has come. A resent packet's mostly does not (Karn).
     pub(super) timed: bool,
+    /// Whether it is a response that a READ asks for after its first, and no packet of ours.
+    pub(super) is_asked_for: bool,
+    /// Whether its path was chosen for it. The rest of a chunk would only say the same again.
+    pub(super) starts_chunk: bool,
+    pub(super) is_marked: bool,
     pub(super) fate: Fate,
-    /// How far ahead the first packet lies that was sent after it.
-    pub(super) lead: u16,
 }
 
 /// Only selective repeat knows more of a packet than that it is in flight.
@@ -53,13 +59,39 @@ pub enum Timing {
     Implied,
 }
 
+/// The packets that one decision on pacing, credit and path holds for.
+#[derive(Debug)]
+pub(super) struct Chunk {
+    pub(super) size: u16,
+    pub(super) left: u16,
+    pub(super) path: PathId,
+}
+
+/// What has been agreed with the peer, and what waits to be sent to it.
+#[derive(Debug, Default)]
+pub(super) struct Dialogue {
+    pub(super) is_selective: bool,
+    /// Whether the peer has the extension, and so answers probes and carries feedback.
+    pub(super) is_extended: bool,
+    pub(super) is_probe_due: bool,
+    pub(super) probe_path: PathId,
+    /// See [`Report::room`](crate::wire::extension::Report::room).
+    pub(super) room: u16,
+    /// As the receiver last counted them.
+    pub(super) marks: u16,
+    /// From the sender half.
+    pub(super) control: Option<Feedback>,
+    /// Nothing has come back since the last of those left.
+    pub(super) awaits_answer: bool,
+}
+
 /// The sending side of one reliable connection.
 ///
 /// Sequence numbers fall into three runs: `oldest..next` is in flight, `next..fresh` was given up
 /// as lost and waits to be resent, and from `fresh` on nothing has been sent.
 ///
-/// A connection recovers in one of two ways, and keeps to it. Going back moves `next`. Selective
-/// repeat leaves that at `fresh`, and takes single packets out of the flight.
+/// It recovers in one of two ways. Going back moves `next`. Selective repeat leaves that at
+/// `fresh`, and takes single packets out of the flight.
 #[derive(Debug)]
 pub struct Ledger {
     pub(super) oldest: u64,
@@ -70,8 +102,12 @@ pub struct Ledger {
     /// The records with those fates.
     pub(super) arrived: u32,
     pub(super) lost: u32,
-    min_rtt: Option<Duration>,
-    link: LinkInfo,
+    pub(super) mtu: u16,
+    ack_interval: u8,
+    max_window: u32,
+    pub(super) chunk: Chunk,
+    pub(super) dialogue: Dialogue,
+    pub(super) detector: Detector,
     pub(super) congestion: Box<dyn Sender>,
     pub(super) paths: Box<dyn Chooser>,
 }
@@ -80,7 +116,7 @@ impl Ledger {
     /// The most packets that one [`on_send`](Self::on_send) may stand for.
     pub const MAX_BURST: u32 = 256;
 
-    /// An empty ledger whose first packet will be `first`.
+    /// An empty ledger whose first packet will be `first`. It goes back on loss.
     pub fn new(
         first: u64,
         link: LinkInfo,
@@ -94,8 +130,16 @@ impl Ledger {
             bytes_in_flight: 0,
             arrived: 0,
             lost: 0,
-            min_rtt: None,
-            link,
+            mtu: link.mtu.try_into().unwrap_or(u16::MAX),
+            ack_interval: ((link.bdp() / 8.0) as u32).clamp(2, MAX_ACK_INTERVAL) as u8,
+            max_window: link.max_window,
+            chunk: Chunk {
+                size: link.chunk.clamp(1, u16::MAX.into()) as u16,
+                left: 0,
+                path: PathId(0),
+            },
+            dialogue: Dialogue::default(),
+            detector: Detector::new(&link),
             congestion,
             paths,
         }
@@ -136,13 +180,19 @@ impl Ledger {
     /// The most that the window can ever be.
     #[inline]
     pub fn max_window(&self) -> u32 {
-        self.link.max_window
+        self.max_window
     }
 
     /// The packets allowed in flight.
     #[inline]
     pub fn window(&self) -> u32 {
-        self.congestion.window().min(self.link.max_window).max(1)
+        self.congestion.window().min(self.max_window).max(1)
+    }
+
+    /// After how many packets to ask for an acknowledgement: several times per window and per round trip.
+    #[inline]
+    pub fn ack_interval(&self) -> u32 {
+        (self.window() / 4).min(self.ack_interval.into())
     }
 
     /// When the next packet may leave.
@@ -152,51 +202,109 @@ impl Ledger {
         if flight.packets >= self.window() {
             return Permit::OnFeedback;
         }
-        self.congestion.permit(now, flight)
+        if self.chunk.left > 0 && flight.packets > 0 {
+            return Permit::Now;
+        }
+        let permit = self.congestion.permit(now, flight);
+        if permit != Permit::Now {
+            self.listen(now);
+        }
+        permit
+    }
+
+    /// Whether the packet that has just left is the last for a round trip or more.
+    #[inline]
+    pub fn will_stall(&mut self, now: Instant) -> bool {
+        match self.permit(now) {
+            Permit::Now => false,
+            Permit::At(time) => time - now > self.detector.mean_rtt(),
+            Permit::OnFeedback => true,
+        }
+    }
+
+    /// A message starts. If the chunk is mostly spent it ends here, so that a link which sends
+    /// equal packets in one burst need not cut that twice.
+    #[inline]
+    pub fn on_boundary(&mut self) {
+        if self.chunk.left <= self.chunk.size / 2 {
+            self.chunk.left = 0;
+        }
     }
 
     /// Records that the next `packets` sequence numbers leave now, with `bytes` of payload among
     /// them and `backlog` still to follow. Only a READ request stands for more than one packet.
     #[inline]
     pub fn on_send(&mut self, now: Instant, packets: u32, bytes: u32, backlog: u64) -> Stamp {
-        let path = self.paths.choose(now);
+        let (starts_chunk, path) = (self.chunk.left == 0, self.choose_path(now));
         let (mut left, mut resent) = (bytes, 0);
         for nth in 0..packets {
-            let bytes = left.min(self.link.mtu);
+            let bytes = left.min(self.mtu.into());
             left -= bytes;
             let record = Record {
                 sent_at: now,
                 bytes: bytes as u16,
                 path,
                 timed: nth == 0,
+                is_asked_for: nth > 0,
+                starts_chunk,
+                is_marked: false,
                 fate: Fate::InFlight,
-                lead: 1,
             };
             if let Some(lost) = self.records.get_mut((self.next - self.oldest) as usize) {
                 *lost = Record { timed: false, ..record };
                 resent += 1;
             } else {
-                self.make_room();
-                self.records.push_back(record);
+                self.push(record);
             }
             self.next += 1;
             self.bytes_in_flight += u64::from(bytes);
         }
-        let departure = Departure { packets, bytes, backlog, path, resent: resent > 0 };
-        let feedback = self.congestion.on_send(now, &departure);
+        let feedback =
+            self.depart(now, Departure { packets, bytes, backlog, path, resent: resent > 0 });
         Stamp { path, feedback, resent }
+    }
+
+    #[inline]
+    pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
+        if self.chunk.left == 0 {
+            (self.chunk.path, self.chunk.left) = (self.paths.choose(now), self.chunk.size);
+        }
+        self.chunk.left -= 1;
+        self.chunk.path
+    }
+
+    #[inline]
+    pub(super) fn depart(&mut self, now: Instant, mut departure: Departure) -> Feedback {
+        let waiting = u64::from(self.lost) + self.fresh() - self.next;
+        departure.backlog +=
+            if self.dialogue.is_extended { waiting * u64::from(self.mtu) } else { 0 };
+        self.detector.on_activity(now);
+        let feedback = self.congestion.on_send(now, &departure);
+        self.listen(now);
+        feedback
+    }
+
+    /// Takes what the sender half has to say to its receiver half.
+    #[inline]
+    pub(super) fn listen(&mut self, now: Instant) {
+        if self.dialogue.is_extended
+            && let Some(control) = self.congestion.poll_control(now)
+        {
+            self.dialogue.control = Some(control);
+        }
     }
 
     /// Grows in one step, so that a busy connection allocates once and a quiet one stays small.
     #[inline]
-    fn make_room(&mut self) {
+    pub(super) fn push(&mut self, record: Record) {
         if self.records.len() == self.records.capacity() {
-            let busy = (self.link.max_window + Self::MAX_BURST) as usize;
+            let busy = (self.max_window + Self::MAX_BURST) as usize;
             self.records.reserve(if self.records.is_empty() { QUIET_CAPACITY } else { busy });
         }
+        self.records.push_back(record);
     }
 
-    /// Everything before `end` has arrived. Returns whether that is news.
+    /// Everything before `end` has arrived, and is forgotten. Returns whether there was any.
     #[inline]
     pub fn on_ack(&mut self, now: Instant, end: u64, timing: Timing, feedback: Feedback) -> bool {
         if end <= self.oldest || end > self.fresh() {
@@ -220,28 +328,37 @@ impl Ledger {
                 }
             }
             (ack.packets, ack.bytes) = (ack.packets + 1, ack.bytes + u64::from(record.bytes));
-            newest = Some(Record { timed: record.timed && timing == Timing::Prompt, ..record });
+            newest = Some(record);
         }
         (self.oldest, self.next) = (end, self.next.max(end));
-        newest.into_iter().for_each(|newest| self.report(now, ack, newest));
+        self.detector.on_activity(now);
+        if let Some(newest) = newest {
+            ack.rtt = (newest.timed && timing == Timing::Prompt).then(|| now - newest.sent_at);
+            self.credit(now, Ack { path: newest.path, ..ack });
+        }
         true
     }
 
+    /// Tells all who learn from an acknowledgement.
     #[inline]
-    pub(super) fn report(&mut self, now: Instant, mut ack: Ack, newest: Record) {
-        if newest.timed {
-            let rtt = now - newest.sent_at;
-            self.min_rtt = Some(self.min_rtt.map_or(rtt, |lowest| lowest.min(rtt)));
-            self.paths.on_ack(now, newest.path, rtt);
-            ack.rtt = Some(rtt);
+    pub(super) fn credit(&mut self, now: Instant, ack: Ack) {
+        if let Some(rtt) = ack.rtt {
+            self.detector.on_rtt(rtt);
+            self.paths.on_ack(now, ack.path, rtt);
         }
-        (ack.min_rtt, ack.path) = (self.min_rtt.unwrap_or_default(), newest.path);
-        self.congestion.on_ack(now, &ack);
+        self.congestion.on_ack(now, &Ack { min_rtt: self.detector.min_rtt(), ..ack });
+        self.listen(now);
+    }
+
+    /// The smoothed round trip, or before any sample the link's.
+    pub fn rtt(&self) -> Duration {
+        self.detector.mean_rtt()
     }
 
     /// Gives back the memory that a busy time has taken.
     pub fn trim(&mut self) {
         self.records.shrink_to_fit();
+        self.paths.on_idle();
     }
 
     /// Gives up everything in flight as lost, to be resent in order.
@@ -255,12 +372,14 @@ impl Ledger {
 
     /// Takes back everything in flight without blaming the network, as when the peer was not ready.
     pub fn rewind(&mut self) {
-        (self.next, self.bytes_in_flight) = (self.oldest, 0);
+        (self.next, self.bytes_in_flight, self.chunk.left) = (self.oldest, 0, 0);
     }
 
     /// Passes on a control packet from the peer's receiver half.
     pub fn on_control(&mut self, now: Instant, control: Control) {
+        self.dialogue.awaits_answer = false;
         self.congestion.on_control(now, control);
+        self.listen(now);
     }
 }
 

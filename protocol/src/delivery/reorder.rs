@@ -1,6 +1,6 @@
 //! Selective repeat at the receiver: which packets have come, and what is kept of the early ones.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 /// Where a packet stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,19 +15,20 @@ pub enum Standing {
     Beyond,
 }
 
-/// The receiving side of one reliable connection. It keeps a `T` for each early packet, and no
-/// memory while there is none.
+/// The receiving side of one reliable connection. It keeps a `T` for each early packet.
 #[derive(Debug)]
 pub struct Reorder<T> {
     expected: u64,
     window: u32,
-    early: BTreeMap<u64, T>,
+    count: u32,
+    /// From the expected packet on, up to the last that has come.
+    places: VecDeque<Option<T>>,
 }
 
 impl<T> Reorder<T> {
     /// Expects `first`, and takes up to `window` packets from the expected one on.
     pub fn new(first: u64, window: u32) -> Self {
-        Self { expected: first, window, early: BTreeMap::new() }
+        Self { expected: first, window, count: 0, places: VecDeque::new() }
     }
 
     /// The first sequence number that is missing.
@@ -36,37 +37,65 @@ impl<T> Reorder<T> {
         self.expected
     }
 
+    /// How many packets it keeps.
+    #[inline]
+    pub fn kept(&self) -> usize {
+        self.count as usize
+    }
+
     /// Where a packet with this sequence number stands.
     #[inline]
     pub fn standing(&self, sequence: u64) -> Standing {
         match sequence.checked_sub(self.expected) {
             Some(0) => Standing::Next,
             Some(ahead) if ahead >= self.window.into() => Standing::Beyond,
-            Some(_) if !self.early.contains_key(&sequence) => Standing::Early,
+            Some(ahead) if self.places.get(ahead as usize).is_none_or(Option::is_none) => {
+                Standing::Early
+            }
             _ => Standing::Duplicate,
         }
     }
 
     /// Keeps an [early](Standing::Early) packet.
     pub fn keep(&mut self, sequence: u64, packet: T) {
-        self.early.insert(sequence, packet);
+        let place = (sequence - self.expected) as usize;
+        if place >= self.places.len() {
+            self.places.resize_with(place + 1, || None);
+        }
+        self.count += u32::from(self.places[place].replace(packet).is_none());
     }
 
     /// Steps past the expected packet. If the one after it has come, returns that, which must then
     /// be stepped past too.
     #[inline]
     pub fn advance(&mut self) -> Option<T> {
-        self.expected += 1;
-        let next = self.early.first_entry().filter(|next| *next.key() == self.expected)?.remove();
-        if self.early.is_empty() {
-            // An emptied map would keep its last node.
-            self.early = BTreeMap::new();
+        self.advance_to(self.expected + 1, drop)
+    }
+
+    /// The same for all before `sequence`, of which `discard` gets any that were kept.
+    #[inline]
+    pub fn advance_to(&mut self, sequence: u64, mut discard: impl FnMut(T)) -> Option<T> {
+        let steps = sequence.checked_sub(self.expected)?;
+        self.expected = sequence;
+        if self.places.is_empty() {
+            return None;
         }
-        Some(next)
+        for packet in self.places.drain(..self.places.len().min(steps as usize)).flatten() {
+            self.count -= 1;
+            discard(packet);
+        }
+        self.places.front_mut()?.take().inspect(|_| self.count -= 1)
     }
 
     /// The early packets' sequence numbers, in rising order.
-    pub fn early(&self) -> impl DoubleEndedIterator<Item = u64> + ExactSizeIterator {
-        self.early.keys().copied()
+    #[inline]
+    pub fn early(&self) -> impl DoubleEndedIterator<Item = u64> {
+        let places = self.places.iter().enumerate();
+        places.filter_map(|(ahead, place)| place.as_ref().map(|_| self.expected + ahead as u64))
+    }
+
+    /// Gives back the memory that reordering has taken.
+    pub fn trim(&mut self) {
+        self.places.shrink_to_fit();
     }
 }

@@ -1,4 +1,4 @@
-//! One path for the life of a connection, as standard RoCE expects.
+//! One path, as standard RoCE expects. Between two of our own ends, a dead one is left for the next.
 
 use std::sync::Arc;
 
@@ -6,11 +6,17 @@ use super::{Chooser, PathId, Policy};
 use crate::Instant;
 use crate::plugin::{Error, Parameters};
 
-#[derive(Debug)]
-struct Single;
+/// Probes also go unanswered behind a long queue, and moving then would reorder packets for nothing.
+const SILENCES_TO_MOVE: u8 = 4;
 
 #[derive(Debug)]
-struct Home(PathId);
+pub(crate) struct Single;
+
+#[derive(Debug)]
+struct Home {
+    path: PathId,
+    silences: u8,
+}
 
 pub(super) fn build(_: &mut Parameters<'_>) -> Result<Arc<dyn Policy>, Error> {
     Ok(Arc::new(Single))
@@ -22,12 +28,23 @@ impl Policy for Single {
     }
 
     fn chooser(&self, home: PathId) -> Box<dyn Chooser> {
-        Box::new(Home(home))
+        Box::new(Home { path: home, silences: 0 })
     }
 }
 
 impl Chooser for Home {
     fn choose(&mut self, _: Instant) -> PathId {
-        self.0
+        self.path
+    }
+
+    fn on_arrival(&mut self, _: Instant, _: PathId, _: bool) {
+        self.silences = 0;
+    }
+
+    fn on_silence(&mut self, _: Instant, _: PathId) {
+        self.silences += 1;
+        if self.silences == SILENCES_TO_MOVE {
+            *self = Self { path: PathId(self.path.0.wrapping_add(1)), silences: 0 };
+        }
     }
 }

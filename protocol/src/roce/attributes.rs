@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CqId, Failure, RouteId, SrqId};
+use crate::delivery::Spread;
 use crate::memory::{Access, DomainId};
 use crate::wire::roce::{Mtu, Psn, Qpn, RnrDelay, Service};
 use crate::{congestion, multipath};
@@ -27,6 +28,8 @@ pub mod limits {
     pub const MESSAGE: u32 = 1 << 31;
     /// READs and atomics outstanding on one queue pair, in each direction.
     pub const READS: u32 = 128;
+    /// Early packets that all connections together keep. Those that need any get equal shares.
+    pub const EARLY_PACKETS: u32 = 8192;
     /// Events that wait to be polled. Later ones are dropped and counted.
     pub const EVENTS: u32 = 1 << 17;
 }
@@ -163,6 +166,8 @@ pub struct ReceiveSettings {
     pub traffic_class: u8,
     /// The most packets in flight, where the route allows another number than the device's.
     pub max_window: Option<u32>,
+    /// How finely the route's link spreads packets.
+    pub spread: Spread,
 }
 
 impl ReceiveSettings {
@@ -176,6 +181,7 @@ impl ReceiveSettings {
             rnr_delay: RnrDelay::from_code(12),
             traffic_class: 0,
             max_window: None,
+            spread: Spread::default(),
         }
     }
 }
@@ -231,4 +237,6 @@ pub struct QpStatus {
     pub is_draining: bool,
     /// How many more requests its send queue takes.
     pub send_room: u32,
+    /// Whether the peer has agreed to the extension between anyrdma ends.
+    pub is_extended: bool,
 }

@@ -28,7 +28,7 @@ counters! {
         tx_packets,
         /// Well-formed packets received.
         rx_packets,
-        /// Request packets sent again, and READ responses asked for again.
+        /// Packets sent again, and READ responses asked for again.
         retransmits,
         /// Timeouts while waiting for an acknowledgement.
         local_ack_timeout_err,
@@ -38,9 +38,9 @@ counters! {
         implied_nak_seq_err,
         /// RNR NAKs received.
         rnr_nak_retry_err,
-        /// Requests that came ahead of their turn.
+        /// Packets that came ahead of their turn.
         out_of_sequence,
-        /// Requests that had already been executed.
+        /// Packets that had come before.
         duplicate_request,
         /// Requests that found no receive posted.
         out_of_buffer,
@@ -54,6 +54,14 @@ counters! {
         np_cnp_sent,
         /// Congestion notifications received.
         rp_cnp_handled,
+        /// Connections whose peer has agreed to the extension.
+        extended_connections,
+        /// Probes sent, because packets went unreported.
+        tail_probes,
+        /// Packets that came without their payload, which a switch had cut off.
+        rx_trimmed,
+        /// Early packets dropped for want of room.
+        dropped_too_early,
         /// Packets dropped because their queue pair does not exist.
         dropped_unknown_qp,
         /// Packets dropped because their queue pair's state or service does not take them.

@@ -35,7 +35,7 @@ pub enum Error {
     Bound,
     /// The policy works only between two ends that have agreed on an extension.
     #[error(
-        "the {0} needs more than standard RoCE, which is all that this connection has; choose another"
+        "the {0} needs the extension between anyrdma ends, which is off here; turn it on, or choose another"
     )]
     NeedsExtension(&'static str),
     /// Completions were lost, and the queue is of no further use.
@@ -125,6 +125,14 @@ pub enum Failure {
     /// A posted bind or invalidation was refused.
     #[error("a memory window cannot be bound or invalidated: {0}")]
     Window(Denied),
+    /// The congestion algorithm needs the extension, and the peer has not taken that up.
+    #[error(
+        "the congestion algorithm needs an anyrdma peer with the extension on, and this one speaks only standard RoCE; choose swift or dcqcn"
+    )]
+    StandardPeer,
+    /// The peer has refused the congestion algorithm.
+    #[error("the peer lacks the congestion algorithm; build it in there too, or choose another")]
+    PeerLacksAlgorithm,
 }
 
 /// The rule that a request broke.
@@ -158,7 +166,9 @@ impl Failure {
             Self::BadResponse => Status::BadResponse,
             Self::LocalBuffer(_) | Self::LocalBufferGone => Status::LocalProtection,
             Self::RequestLength | Self::ReceiveTooSmall(_) => Status::LocalLength,
-            Self::ReadsDisabled => Status::LocalOperation,
+            Self::ReadsDisabled | Self::StandardPeer | Self::PeerLacksAlgorithm => {
+                Status::LocalOperation
+            }
             Self::Denied(_) => Status::LocalAccess,
             Self::Window(_) => Status::Window,
             Self::MtuMismatch { .. } | Self::InvalidRequest(_) | Self::Overrun => Status::Flushed,

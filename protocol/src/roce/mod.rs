@@ -6,14 +6,19 @@
 //! |---|---|
 //! | Out | `send_queue`, then `requester` (RC) or `unreliable` (UC, UD), then the [`Outlet`] |
 //! | In | `responder` (RC) or `unreliable`, then `inbox`, memory and a completion queue |
+//!
+//! Two anyrdma ends of an RC connection find each other through `discovery`. Each then puts an
+//! `intake` before its responder and before its requester, which restores the order of packets.
 
 mod attributes;
 pub mod cm;
 mod completion;
 mod counters;
 mod device;
+mod discovery;
 mod failure;
 mod inbox;
+mod intake;
 mod port;
 mod queue_pair;
 mod request;

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use super::Peer;
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
-use crate::wire::ip::Datagram;
+use crate::wire::extension::Message;
+use crate::wire::ip::{Datagram, ECN_MARKED};
 use crate::wire::roce::{Header, Mtu, Operation, Packet, Psn, Service};
 
 /// Names a link and a next hop. Its meaning belongs to the [`Outlet`].
@@ -36,6 +37,16 @@ impl<'a> Incoming<'a> {
             traffic_class: datagram.traffic_class,
             ip_header: datagram.ip_header,
         }
+    }
+
+    /// A packet that never was in a frame, as in a simulator.
+    pub fn unframed(packet: Packet<'a>, source: IpAddr, traffic_class: u8) -> Self {
+        Self { packet, source, traffic_class, ip_header: &[] }
+    }
+
+    #[inline]
+    pub(super) fn is_marked(&self) -> bool {
+        self.traffic_class & ECN_MARKED == ECN_MARKED
     }
 }
 
@@ -98,10 +109,37 @@ pub(super) struct Flow {
     pub(super) peer: Peer,
     pub(super) mtu: Mtu,
     pub(super) traffic_class: u8,
+    /// That of every packet for which no policy chooses one.
     pub(super) path: PathId,
 }
 
 impl Flow {
+    /// Sends a packet with no payload. The link must have room.
+    #[inline]
+    pub(super) fn send_bare(
+        &self,
+        sequence: u64,
+        operation: Operation,
+        outlet: &mut impl Outlet,
+    ) -> Step {
+        // With no payload there is nothing to fail.
+        Step::send(outlet, &self.packet(sequence, operation, Source::default()))
+            .unwrap_or(Step::Idle)
+    }
+
+    /// Sends a message of the extension. The link must have room.
+    #[inline]
+    pub(super) fn send_message(
+        &self,
+        path: PathId,
+        message: &Message<'_>,
+        outlet: &mut impl Outlet,
+    ) -> Step {
+        let buffer = &mut [0; _];
+        let packet = self.packet(0, Operation::Extension, message.emit(buffer).into());
+        Step::send(outlet, &Transmit { path, ..packet }).unwrap_or(Step::Idle)
+    }
+
     #[inline]
     pub(super) fn packet<'a>(
         &self,

@@ -4,9 +4,12 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
+use super::intake::Pool;
 use super::work_queue::WorkQueue;
 use super::{Completion, Counters, CqId, Event, Failure, Status, Trigger, limits};
 use crate::Instant;
+use crate::congestion::Receivers;
+use crate::delivery::Tuning;
 use crate::memory::{Access, DomainId, Key, Regions, Segment, Span};
 use crate::wire::roce::{Qpn, Reth};
 
@@ -29,6 +32,9 @@ pub(super) struct Resources {
     pub(super) shared_queues: Slab<WorkQueue<()>>,
     pub(super) events: VecDeque<Event>,
     pub(super) counters: Counters,
+    pub(super) tuning: Tuning,
+    pub(super) receivers: Receivers,
+    pub(super) pool: Pool,
     /// Requests and receives that are posted and not finished.
     pub(super) outstanding: usize,
     /// The requests among them.
@@ -73,6 +79,8 @@ pub(super) struct Context<'a> {
     /// What the queue pair lets its peer ask for.
     pub(super) access: Access,
     pub(super) q_key: u32,
+    /// The receiver half that watches what the peer sends.
+    pub(super) receiver: Option<usize>,
     pub(super) shared: &'a mut Resources,
 }
 

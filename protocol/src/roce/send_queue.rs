@@ -143,6 +143,22 @@ impl SendQueue {
         Ok(())
     }
 
+    /// The index of the first request that has packets from `sequence` on, or is still to run locally.
+    pub(super) fn index_of(&self, sequence: u64) -> usize {
+        let is_past =
+            |Work { detail, .. }: &Request| detail.end <= sequence && detail.first < sequence;
+        let (mut low, mut high) = (0, self.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if self.get(middle).is_some_and(is_past) {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
+        }
+        low
+    }
+
     pub(super) fn next_sequence(&self) -> u64 {
         self.next_sequence
     }

@@ -81,6 +81,8 @@ pub enum Status {
     PeerRestarted,
     /// One end has no room for another channel. Nothing was executed.
     NoChannel,
+    /// One end cannot serve the other's congestion algorithm. Nothing was executed.
+    AlgorithmMismatch,
 }
 
 impl fmt::Display for Status {
@@ -109,7 +111,8 @@ impl fmt::Display for Status {
                 "the peer has restarted or given up the channel; the next request sets up another"
             }
             Self::PeerRestarted => "the peer has restarted; import its new jetties and segments",
-            Self::NoChannel => "one end has too many channels, or is flooded with requests for them; try again later",
+            Self::AlgorithmMismatch => "one end cannot serve the other's congestion algorithm; check that both have it and the extension, and for caqm, the xdp link and one tag_type",
+Self::NoChannel => "one end has too many channels, or is flooded with requests for them; try again later",
         })
     }
 }

@@ -17,6 +17,12 @@ crate::counters! {
         ub_duplicates,
         /// Packets that came with an ECN congestion mark.
         ub_ecn_marked,
+        /// Packets that came with a tag.
+        ub_tagged,
+        /// Packets that came without their payload, which a switch had cut off.
+        ub_trimmed,
+        /// Probes sent, because packets went unreported.
+        ub_tail_probes,
         /// Transactions that we refused for want of a posted receive.
         ub_not_ready,
         /// Transactions that we refused because they came before their turn.

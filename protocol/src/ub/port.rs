@@ -2,18 +2,30 @@
 
 use std::net::IpAddr;
 
+use crate::delivery::Spread;
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
-use crate::wire::ip::{Datagram, Envelope};
+use crate::wire::ip::{Datagram, ECN_MARKED, Envelope, Tag};
 use crate::wire::ub::{Header, Packet};
+
+/// What a device knows of one of its links.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Link {
+    /// Names it. Its meaning belongs to the [`Outlet`].
+    pub id: u8,
+    /// The most packets to keep in flight on it.
+    pub max_window: u16,
+    /// How finely it spreads packets.
+    pub spread: Spread,
+    /// The EtherType of the tags that it carries, or 0 if it carries none.
+    pub tag_type: u16,
+}
 
 /// The way to a peer. A channel keeps its own, so strangers leave nothing behind in the links.
 #[derive(Clone, Debug)]
 pub struct Route {
-    /// Names a link. Its meaning belongs to the [`Outlet`].
-    pub link: u8,
-    /// The most packets to keep in flight on it.
-    pub max_window: u32,
+    /// The link.
+    pub link: Link,
     /// The outer headers.
     pub envelope: Envelope,
 }
@@ -21,10 +33,8 @@ pub struct Route {
 /// How to answer a frame, should its sender be a stranger.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WayBack {
-    /// As in [`Route`].
-    pub link: u8,
-    /// As in [`Route`].
-    pub max_window: u32,
+    /// The link that it came by.
+    pub link: Link,
     /// Our MAC address, and the one that the frame came from.
     pub macs: [[u8; 6]; 2],
 }
@@ -35,7 +45,8 @@ pub struct Incoming<'a> {
     pub(super) packet: &'a Packet<'a>,
     pub(super) source: IpAddr,
     destination: IpAddr,
-    pub(super) traffic_class: u8,
+    traffic_class: u8,
+    pub(super) tag: Option<Tag>,
     way_back: WayBack,
 }
 
@@ -43,14 +54,32 @@ impl<'a> Incoming<'a> {
     /// The packet that `datagram` held.
     #[inline]
     pub fn new(datagram: &Datagram<'_>, packet: &'a Packet<'a>, way_back: WayBack) -> Self {
-        let Datagram { source, destination, traffic_class, .. } = *datagram;
-        Self { packet, source, destination, traffic_class, way_back }
+        let Datagram { source, destination, traffic_class, tag, .. } = *datagram;
+        Self::unframed(packet, (source, destination), (traffic_class, tag), way_back)
+    }
+
+    /// A packet that never was in a frame, as in a simulator.
+    #[inline]
+    pub fn unframed(
+        packet: &'a Packet<'a>,
+        (source, destination): (IpAddr, IpAddr),
+        (traffic_class, tag): (u8, Option<Tag>),
+        way_back: WayBack,
+    ) -> Self {
+        Self { packet, source, destination, traffic_class, tag, way_back }
+    }
+
+    #[inline]
+    pub(super) fn is_marked(&self) -> bool {
+        self.traffic_class & ECN_MARKED == ECN_MARKED
     }
 
     pub(super) fn route_back(&self) -> Option<Route> {
-        let WayBack { link, max_window, macs: [ours, theirs] } = self.way_back;
-        let envelope = Envelope::new((ours, self.destination), (theirs, self.source))?;
-        Some(Route { link, max_window, envelope })
+        let WayBack { link, macs: [ours, theirs] } = self.way_back;
+        Some(Route {
+            link,
+            envelope: Envelope::new((ours, self.destination), (theirs, self.source))?,
+        })
     }
 }
 
@@ -64,6 +93,8 @@ pub struct Transmit<'a> {
     pub path: PathId,
     /// DSCP and ECN.
     pub traffic_class: u8,
+    /// What goes before the IP header.
+    pub tag: Option<Tag>,
     /// The transport and transaction headers.
     pub header: Header,
     /// Where the payload is.

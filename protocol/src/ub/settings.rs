@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{JfcId, JfrId};
 use crate::congestion::Algorithm;
+use crate::delivery::Tuning;
 use crate::memory::DomainId;
 use crate::multipath::Policy;
 use crate::wire::roce::Mtu;
@@ -79,6 +80,8 @@ pub struct Settings {
     /// A channel that has been silent for this long takes no new work: 30 s by default. It is
     /// released once no retry of the peer's can still be on its way.
     pub idle: Duration,
+    /// What it takes its network to be.
+    pub tuning: Tuning,
 }
 
 impl Settings {
@@ -93,6 +96,7 @@ impl Settings {
             timeout: Duration::from_millis(16),
             retries: 7,
             idle: Duration::from_secs(30),
+            tuning: Tuning::default(),
         }
     }
 

@@ -26,7 +26,7 @@ pub(super) struct Shared {
     pub(super) requests: usize,
     pub(super) receives: usize,
     /// What all channels keep track of beyond their holes.
-    pub(super) early_packets: usize,
+    pub(super) early_packets: slab::Slab<super::channel::Early>,
 }
 
 /// What every part of a device needs while it handles one call.

@@ -96,6 +96,13 @@ impl<'a> ChunksMut<'a> {
         self.0[0]
     }
 
+    /// All but the first `len` bytes, which lie in the first buffer.
+    #[inline]
+    pub(super) fn skip(&mut self, len: usize) -> ChunksMut<'_> {
+        let [a, b, c] = &mut self.0;
+        ChunksMut([&mut a[len..], b, c])
+    }
+
     /// Has `fill` write each contiguous part of `range`, in order.
     #[inline]
     pub(super) fn fill<E>(

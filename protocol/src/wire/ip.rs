@@ -14,6 +14,33 @@ use super::{Chunks, Malformed};
 pub const ECN_CAPABLE: u8 = 0b10;
 /// The ECN bits of a packet that a switch has marked.
 pub const ECN_MARKED: u8 = 0b11;
+/// The DSCP that a switch gives a packet when it cuts its payload off.
+pub const DSCP_TRIMMED: u8 = 62;
+
+/// Unified Bus's OPtag, between the MAC addresses and the EtherType of IP. The ICRC does not cover it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag {
+    /// Its own EtherType, which no standard fixes.
+    pub ether_type: u16,
+    /// The congestion field, which switches may rewrite.
+    pub cci: u16,
+}
+
+impl Tag {
+    /// The size on the wire.
+    pub const LEN: usize = 8;
+    /// The first of IEEE's EtherTypes for local experiments.
+    pub const USUAL_TYPE: u16 = 0x88B5;
+    /// Where it starts.
+    pub(super) const OFFSET: usize = 12;
+    /// The four bits after the CCI, which say that Unified Bus follows.
+    const CONTROL: u8 = 0b0101;
+
+    pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
+        let ([a, b], [c, d]) = (self.ether_type.to_be_bytes(), self.cci.to_be_bytes());
+        [a, b, c, d, Self::CONTROL << 4, 0, 0, 0]
+    }
+}
 
 /// A UDP datagram and the IP header before it.
 #[derive(Clone, Copy, Debug)]
@@ -35,11 +62,13 @@ pub struct Datagram<'a> {
     pub udp_header: &'a [u8],
     /// What follows the UDP header, without any Ethernet padding or trailer.
     pub payload: Chunks<'a>,
+    /// The tag that came before the IP header.
+    pub tag: Option<Tag>,
     damage: Option<Malformed>,
 }
 
 impl<'a> Datagram<'a> {
-    /// Parses an Ethernet frame with at most one VLAN tag.
+    /// Parses an Ethernet frame with at most one tag: a VLAN's, or a [`Tag`] of any type.
     #[inline]
     pub fn parse_ethernet(frame: Chunks<'a>) -> Result<Self, Malformed> {
         let ethernet = Ethernet2HeaderSlice::from_slice(frame.head()).map_err(truncated)?;
@@ -77,7 +106,7 @@ impl<'a> Datagram<'a> {
                 let (from, to) = (ip.source_addr().into(), ip.destination_addr().into());
                 (ip.slice(), from, to, ip.traffic_class(), ip.payload_length())
             }
-            _ => return Err(Malformed::NotUdp),
+            _ => return Self::parse_tagged(ether_type.0, frame, offset),
         };
         offset += ip_header.len();
         let udp = UdpHeaderSlice::from_slice(from(offset)?).map_err(truncated)?;
@@ -96,8 +125,30 @@ impl<'a> Datagram<'a> {
             ip_header,
             udp_header: udp.slice(),
             payload: frame.slice(offset + UdpHeader::LEN..end),
+            tag: None,
             damage,
         })
+    }
+
+    /// Takes an unknown `ether_type` for a tag's, if what follows looks like one.
+    #[cold]
+    fn parse_tagged(ether_type: u16, frame: Chunks<'a>, offset: usize) -> Result<Self, Malformed> {
+        let rest = frame.head().get(offset..).and_then(<[u8]>::first_chunk);
+        let &[high, low, control, _, _, _, inner @ ..]: &[u8; Tag::LEN] =
+            rest.ok_or(Malformed::NotUdp)?;
+        let inner = EtherType(u16::from_be_bytes(inner));
+        if control >> 4 != Tag::CONTROL || ![EtherType::IPV4, EtherType::IPV6].contains(&inner) {
+            return Err(Malformed::NotUdp);
+        }
+        let tag = Some(Tag { ether_type, cci: u16::from_be_bytes([high, low]) });
+        Ok(Self { tag, ..Self::parse(inner.0, frame, offset + Tag::LEN)? })
+    }
+
+    /// Whether a switch says that it has cut the packet short. Its ICRC is then gone, and only its
+    /// first transport header is sure to be there. One whose ICRC holds is whole in spite of this.
+    #[inline]
+    pub fn is_trimmed(&self) -> bool {
+        self.traffic_class >> 2 == DSCP_TRIMMED
     }
 
     /// Fails unless the IP and UDP lengths agree and all of the payload is there.

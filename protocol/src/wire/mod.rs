@@ -3,6 +3,8 @@
 mod chunks;
 pub mod cm;
 mod envelope;
+pub mod extension;
+mod fields;
 pub mod ip;
 mod reframe;
 pub mod roce;

@@ -2,7 +2,7 @@
 
 use crc32fast::Hasher;
 
-use super::ip::{Datagram, Envelope, Marking};
+use super::ip::{Datagram, Envelope, Marking, Tag};
 use super::{ChunksMut, envelope, roce, ub};
 
 pub(super) const ICRC_LEN: usize = 4;
@@ -82,6 +82,7 @@ pub struct Outgoing<'a, H> {
     payload: (usize, usize),
     frame_len: usize,
     ip_id: u16,
+    tag: Option<Tag>,
 }
 
 impl<'a, H: Sealed> Outgoing<'a, H> {
@@ -90,7 +91,14 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
     pub fn new(envelope: &'a Envelope, header: &'a H, payload_len: usize) -> Self {
         let start = envelope.header_len() + header.header_len();
         let frame_len = start + payload_len.next_multiple_of(4) + ICRC_LEN;
-        Self { envelope, header, payload: (start, start + payload_len), frame_len, ip_id: 0 }
+        Self {
+            envelope,
+            header,
+            payload: (start, start + payload_len),
+            frame_len,
+            ip_id: 0,
+            tag: None,
+        }
     }
 
     /// Seals it for this IPv4 ID in place of 0. The kernel numbers the segments of one send.
@@ -99,10 +107,16 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         Self { ip_id, ..self }
     }
 
+    /// Puts a tag before its IP header.
+    #[inline]
+    pub fn with_tag(self, tag: Option<Tag>) -> Self {
+        Self { tag, ..self }
+    }
+
     /// The length of the Ethernet frame.
     #[inline]
     pub fn frame_len(&self) -> usize {
-        self.frame_len
+        self.frame_len + self.tag.map_or(0, |_| Tag::LEN)
     }
 
     /// Writes and seals the frame. `read_payload` fills each slice with the next payload bytes.
@@ -116,7 +130,23 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         marking: Marking,
         read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Self { envelope, header, payload: (payload, pad), frame_len, ip_id } = *self;
+        let skipped = self.frame_len() - self.frame_len;
+        self.emit_untagged(&mut frame.skip(skipped), marking, read_payload)?;
+        if let Some(tag) = self.tag {
+            frame.head().copy_within(Tag::LEN..Tag::LEN + Tag::OFFSET, 0);
+            frame.write(Tag::OFFSET, &tag.to_bytes());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn emit_untagged<E>(
+        &self,
+        frame: &mut ChunksMut<'_>,
+        marking: Marking,
+        read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Self { envelope, header, payload: (payload, pad), frame_len, ip_id, .. } = *self;
         let (transport, trailer) = (envelope.header_len(), frame_len - ICRC_LEN);
         assert!(frame.as_chunks().len() >= frame_len, "the frame is too short");
         let head = frame.head();

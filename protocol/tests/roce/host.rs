@@ -1,7 +1,9 @@
 //! One device, with memory and the shorthand that tests need.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
+use anyrdma_protocol::delivery::Tuning;
 use anyrdma_protocol::memory::{
     Access, Atomic, DomainId, Fault, Key, Memory, Registration, Segment,
 };
@@ -71,6 +73,8 @@ impl Buffer {
 pub(crate) struct Options {
     pub(crate) service: Service,
     pub(crate) cc: String,
+    pub(crate) paths: &'static str,
+    pub(crate) extension: bool,
     pub(crate) algorithms: congestion::Registry,
     pub(crate) depth: u32,
     pub(crate) srq: Option<SrqId>,
@@ -86,7 +90,9 @@ impl Options {
         let psn = Psn::new(0xFF_FFFE);
         Self {
             service,
-            cc: "none".to_owned(),
+            cc: "none:window=256".to_owned(),
+            paths: "single",
+            extension: false,
             algorithms: congestion::Registry::default(),
             depth: 256,
             srq: None,
@@ -99,6 +105,10 @@ impl Options {
 
     pub(crate) fn rc() -> Self {
         Self::new(Service::Rc)
+    }
+
+    pub(crate) fn extended(cc: &str, paths: &'static str) -> Self {
+        Self { cc: cc.to_owned(), paths, extension: true, ..Self::rc() }
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
@@ -167,7 +177,7 @@ impl Host {
             max_inline: 300,
             receives: options.srq.map_or(Receives::Own(capacity), Receives::Shared),
             congestion: options.algorithms.build(&options.cc).unwrap(),
-            paths: multipath::Registry::default().build("single").unwrap(),
+            paths: multipath::Registry::default().build(options.paths).unwrap(),
         };
         self.qpn = self.device.create_qp(spec).unwrap();
         self.qpn
@@ -178,7 +188,10 @@ impl Host {
     }
 
     pub(crate) fn start(&mut self, options: &Options, ip: IpAddr, qpn: Qpn) -> Result<(), Error> {
-        let mut receive = options.receive;
+        let (mut receive, mut tuning) = (options.receive, Tuning::default());
+        (tuning.extension, tuning.algorithms) = (options.extension, options.algorithms.clone());
+        (tuning.rtt, tuning.host_delay) = (2 * crate::network::LATENCY, Duration::from_micros(8));
+        self.device.tune(if options.extension { tuning } else { Tuning::default() });
         receive.peer = Some(Peer { route: RouteId(0), ip, qpn });
         self.modify(Transition::Init { access: options.access, q_key: Q_KEY })?;
         self.modify(Transition::ReadyToReceive(receive))?;

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use anyrdma_protocol::congestion::Feedback;
 use anyrdma_protocol::memory::{Access, Atomic, Key};
 use anyrdma_protocol::roce::*;
-use anyrdma_protocol::wire::roce::{Aeth, Deth, Operation, Position, Qpn, Reth, Service, Syndrome};
+use anyrdma_protocol::wire::extension::{Message, Mishap, Report, Stream};
+use anyrdma_protocol::wire::roce::{
+    Aeth, Deth, Header, Operation, Position, Qpn, Reth, Service, Syndrome,
+};
 use fastrand::Rng;
 
 use crate::host::{Buffer, DOMAIN, Options, Q_KEY, SEND, add, write};
@@ -53,6 +57,40 @@ fn nonsense(random: &mut Rng, service: Service, keys: [Key; 3]) -> (Operation, u
     }
 }
 
+/// A message of the extension, likewise, and now and then with a byte changed.
+fn nonsense_message(random: &mut Rng) -> Vec<u8> {
+    let near = |random: &mut Rng| psn(random.u32(..12).wrapping_sub(2));
+    let notes = [Mishap::Marked, Mishap::Trimmed].map(|mishap| Report::note(near(random), mishap));
+    let feedback =
+        Feedback::from_words([(); 2].map(|()| random.choice([0, 1, 5000, u64::MAX]).unwrap()));
+    let report = Report {
+        expected: near(random),
+        newest: Some((
+            near(random),
+            Duration::from_nanos(random.choice([0, 5000, u64::MAX]).unwrap()),
+        )),
+        room: random.u16(..3),
+        marks: random.u16(..),
+        duplicates: random.u8(..),
+        probe: random.u8(..3),
+        notes: &notes[random.usize(..=2)..],
+        feedback,
+        bitmap: &[random.u8(..) & random.u8(..), 0, 0, random.u8(..)],
+    };
+    let stream = if random.bool() { Stream::Requests } else { Stream::Responses };
+    let message = match random.u8(..8) {
+        0 => Message::Probe(stream, 1),
+        1 => Message::ToReceiver(stream, feedback),
+        2 => Message::ToSender(stream, feedback),
+        _ => Message::Report(stream, report),
+    };
+    let mut bytes = message.emit(&mut [0; _]).to_vec();
+    if let Some(byte) = bytes.get_mut(random.usize(..200)) {
+        *byte = random.u8(..);
+    }
+    bytes
+}
+
 #[test]
 fn nonsense_causes_no_panic_no_hang_no_stray_write_and_no_lost_completion() {
     for seed in 0..u64::from(crate::seeded().cases) * 40 {
@@ -61,6 +99,12 @@ fn nonsense_causes_no_panic_no_hang_no_stray_write_and_no_lost_completion() {
             .choice([Service::Rc, Service::Rc, Service::Rc, Service::Uc, Service::Ud])
             .unwrap();
         let mut net = Network::with(&Options::new(service).with(|options| {
+            if seed % 2 == 1 {
+                (options.extension, options.paths) =
+                    (true, random.choice(["single", "two-choice", "reps"]).unwrap());
+                options.cc =
+                    random.choice(["swift", "dcqcn", "eqds", "nscc", "ldcp"]).unwrap().to_owned();
+            }
             (options.receive.max_reads, options.send.max_reads) = (2, 2);
             (options.send.timeout, options.send.rnr_retries) =
                 (Some(Duration::from_micros(50)), Some(3));
@@ -68,6 +112,7 @@ fn nonsense_causes_no_panic_no_hang_no_stray_write_and_no_lost_completion() {
         let [before, open, after] = [Access::REMOTE_READ, Access::all(), Access::LOCAL_WRITE]
             .map(|access| net.b.register(1000, access, DOMAIN));
         let guards = [before, after].map(|guard| net.b.bytes(guard).to_vec());
+        net.run();
         net.drop_when(|_| true);
         let mut posted = 0;
         for _ in 0..30 {
@@ -86,6 +131,10 @@ fn nonsense_causes_no_panic_no_hang_no_stray_write_and_no_lost_completion() {
             let (operation, payload) =
                 nonsense(&mut random, service, [before.key, open.key, after.key]);
             net.forge(Side::A, service, psn(random.u32(..6).wrapping_sub(1)), operation, payload);
+            for _ in 0..random.u64(..3) * (seed % 2) {
+                let header = Header::new(service, net.b.qpn, psn(0), Operation::Extension);
+                net.forge_packet(Side::A, header, &nonsense_message(&mut random));
+            }
             net.step();
         }
         net.run();

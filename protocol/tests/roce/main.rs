@@ -3,6 +3,7 @@
 mod cm;
 mod congestion;
 mod errors;
+mod extension;
 mod host;
 mod hostile;
 mod lanes;

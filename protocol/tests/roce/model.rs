@@ -42,6 +42,9 @@ struct Case {
     first_psns: [u32; 2],
     faults: Faults,
     cc: &'static str,
+    paths: &'static str,
+    /// By side.
+    extension: [bool; 2],
     depth: u32,
     max_reads: u8,
     shared_receives: bool,
@@ -83,22 +86,30 @@ fn op(mtu: u32, large: Range<u32>) -> impl Strategy<Value = Op> {
 
 fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value = Case> {
     let chance = || prop_oneof![Just(0.0), 0.0..worst / 10.0, 0.0..worst];
-    let faults = [chance(), chance(), chance(), chance()].prop_map(
-        |[loss, duplication, reordering, corruption]| Faults {
+    let faults = [chance(), chance(), chance(), chance(), chance(), chance()].prop_map(
+        |[loss, duplication, reordering, corruption, marking, trimming]| Faults {
             loss,
             duplication,
             reordering,
             corruption,
-            marking: 0.0,
+            marking,
+            trimming,
         },
     );
     let first_psn = || prop_oneof![0xFF_FF00..=0xFF_FFFFu32, 0..=0xFF_FFFFu32];
-    let cc = prop::sample::select(vec![
+    let standard = [
         "swift",
         "swift:delay=0us,range=0us,min_window=0.2",
         "none:window=1",
         "none:window=48",
-    ]);
+        "dcqcn",
+    ];
+    let extended = [&standard[..], &["eqds", "eqds:speculative=0", "nscc", "ldcp"]].concat();
+    let cc = prop_oneof![
+        1 => (prop::sample::select(standard.to_vec()), any::<bool>().prop_map(|at_a| [at_a, false])),
+        2 => (prop::sample::select(extended), Just([true; 2])),
+    ];
+    let cc = (cc, prop::sample::select(vec!["single", "spray", "two-choice", "reps"]));
     let settings = (
         cc,
         prop_oneof![1..4u32, Just(64)],
@@ -113,13 +124,20 @@ fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value
     (programs, rest).prop_map(
         |(
             (mtu, programs),
-            (first_psns, faults, (cc, depth, max_reads, eagerness), (shared_receives, ipv6, seed)),
+            (
+                first_psns,
+                faults,
+                (((cc, extension), paths), depth, max_reads, eagerness),
+                (shared_receives, ipv6, seed),
+            ),
         )| Case {
             mtu,
             programs,
             first_psns,
             faults,
             cc,
+            paths,
+            extension,
             depth,
             max_reads,
             shared_receives,
@@ -324,8 +342,9 @@ fn check(case: &Case) {
     let mut net = Network::new(case.ipv6);
     (net.faults, net.random) = (case.faults, fastrand::Rng::with_seed(case.seed));
     // The standard seven retries must be enough for 1% of every fault at once.
-    let Faults { loss, duplication, reordering, corruption, .. } = case.faults;
-    let is_harsh = [loss, duplication, reordering, corruption].iter().any(|&chance| chance > 0.01);
+    let Faults { loss, duplication, reordering, corruption, trimming, .. } = case.faults;
+    let is_harsh =
+        [loss + trimming, duplication, reordering, corruption].iter().any(|&chance| chance > 0.01);
     let [at_a, at_b] = [Side::A, Side::B].map(|side| {
         let capacity = Capacity { depth: case.depth, segments: 4 };
         Options::rc().with(|options| {
@@ -333,6 +352,7 @@ fn check(case: &Case) {
                 .shared_receives
                 .then(|| net.host(side).device.create_srq(DOMAIN, capacity).unwrap());
             (options.cc, options.depth) = (case.cc.to_owned(), case.depth);
+            (options.paths, options.extension) = (case.paths, case.extension[side as usize]);
             (options.send.psn, options.receive.psn) = (
                 Psn::new(case.first_psns[side as usize]),
                 Psn::new(case.first_psns[1 - side as usize]),

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::roce::{Incoming, Outlet, RouteId, Transmit};
-use anyrdma_protocol::wire::ip::{Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking};
+use anyrdma_protocol::wire::ip::{
+    DSCP_TRIMMED, Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking,
+};
 use anyrdma_protocol::wire::roce::{
-    Header, Operation, Outgoing, Packet, Psn, Service, Syndrome, has_valid_icrc,
+    Header, Operation, Outgoing, Packet, Psn, Service, Syndrome, has_valid_icrc, trimmed,
 };
 
 use crate::host::{Host, Options, Ram};
@@ -32,6 +34,7 @@ pub(crate) struct Faults {
     pub(crate) reordering: f64,
     pub(crate) corruption: f64,
     pub(crate) marking: f64,
+    pub(crate) trimming: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +42,9 @@ pub(crate) struct Sent {
     pub(crate) at: Instant,
     pub(crate) from: Side,
     pub(crate) header: Header,
+    pub(crate) path: u8,
+    /// The first byte of its payload, which for a message of the extension is the kind.
+    pub(crate) first_byte: Option<u8>,
 }
 
 pub(crate) struct Network {
@@ -59,7 +65,7 @@ pub(crate) struct Network {
 struct Link<'a> {
     envelope: Envelope,
     ram: &'a Ram,
-    frames: Vec<(Header, Vec<u8>)>,
+    frames: Vec<(Header, u8, Option<u8>, Vec<u8>)>,
 }
 
 impl Outlet for Link<'_> {
@@ -74,7 +80,13 @@ impl Outlet for Link<'_> {
         let marking = Marking { source_port: 0xC000, traffic_class: packet.traffic_class };
         outgoing
             .emit(&mut frame.as_mut_slice().into(), marking, |part| payload.read(self.ram, part))?;
-        self.frames.push((packet.header, frame));
+        let start = self.envelope.header_len() + packet.header.wire_len();
+        self.frames.push((
+            packet.header,
+            packet.path.0,
+            (!packet.payload.is_empty()).then(|| frame[start]),
+            frame,
+        ));
         Ok(())
     }
 }
@@ -155,11 +167,17 @@ impl Network {
     }
 
     pub(crate) fn forge_header(&mut self, from: Side, header: Header, payload_len: usize) {
-        let envelope = self.envelope(from);
-        let outgoing = Outgoing::new(&envelope, &header, payload_len);
-        let mut frame = vec![0xAA; outgoing.frame_len()];
+        self.forge_packet(from, header, &vec![0xAA; payload_len]);
+    }
+
+    pub(crate) fn forge_packet(&mut self, from: Side, header: Header, payload: &[u8]) {
+        let (envelope, mut payload) = (self.envelope(from), Source::from(payload));
+        let outgoing = Outgoing::new(&envelope, &header, payload.len());
+        let mut frame = vec![0; outgoing.frame_len()];
         let marking = Marking { source_port: 0, traffic_class: 0 };
-        outgoing.emit(&mut frame.as_mut_slice().into(), marking, |_| Ok::<_, Fault>(())).unwrap();
+        outgoing
+            .emit(&mut frame.as_mut_slice().into(), marking, |part| payload.read(&self.a.ram, part))
+            .unwrap();
         self.launch(from, frame, LATENCY);
     }
 
@@ -174,8 +192,8 @@ impl Network {
         let mut link = Link { envelope, ram: &host.ram, frames: Vec::new() };
         host.device.poll_replies(now, &mut link);
         host.device.poll_transmit(now, usize::MAX, &mut link);
-        for (header, frame) in link.frames {
-            let sent = Sent { at: now, from, header };
+        for (header, path, first_byte, frame) in link.frames {
+            let sent = Sent { at: now, from, header, path, first_byte };
             self.log.push(sent);
             if !(self.drops)(&sent) {
                 self.carry(from, frame);
@@ -184,7 +202,10 @@ impl Network {
     }
 
     fn carry(&mut self, from: Side, mut frame: Vec<u8>) {
-        let Faults { loss, duplication, reordering, corruption, marking } = self.faults;
+        let Faults { loss, duplication, reordering, corruption, marking, trimming } = self.faults;
+        if trimming > 0.0 && self.random.f64() < trimming && frame.len() > 200 {
+            trim(&mut frame);
+        }
         if self.random.f64() < marking && frame[15] & ECN_MARKED == ECN_CAPABLE {
             frame[15] |= ECN_MARKED;
         }
@@ -204,11 +225,13 @@ impl Network {
     fn deliver(&mut self, from: Side, frame: &[u8]) {
         let now = self.now;
         let host = if from == Side::A { &mut self.b } else { &mut self.a };
-        if let Ok(datagram) = Datagram::parse_ethernet(frame.into())
-            && let Ok(packet) = Packet::parse(&datagram)
-            && has_valid_icrc(&datagram)
-        {
-            host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram);
+        let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
+        match (Packet::parse(&datagram), trimmed(&datagram)) {
+            (Ok(packet), _) if has_valid_icrc(&datagram) => {
+                host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram)
+            }
+            (_, Some(bth)) => host.device.handle_trimmed(now, datagram.source, &bth),
+            _ => {}
         }
     }
 
@@ -254,6 +277,16 @@ impl Network {
             assert!(self.step() && steps.next().is_some(), "the condition never came about");
         }
     }
+}
+
+/// As a switch that leaves the lengths alone.
+fn trim(frame: &mut Vec<u8>) {
+    let class = DSCP_TRIMMED << 2;
+    match frame[14] >> 4 {
+        4 => frame[15] = class,
+        _ => (frame[14], frame[15]) = (0x60 | class >> 4, class << 4),
+    }
+    frame.truncate(80);
 }
 
 /// A PSN, counted from the first of a connection.

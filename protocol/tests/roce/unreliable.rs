@@ -107,7 +107,7 @@ proptest! {
     #[test]
     fn whatever_uc_completes_is_a_whole_message(lens in prop::collection::vec(0..1500u32, 1..40), chance in 0.0..0.2, seed: u64) {
         let mut net = Network::with(&Options::new(Service::Uc));
-        net.faults = Faults { loss: chance, duplication: chance, reordering: chance, corruption: chance, marking: 0.0 };
+        net.faults = Faults { loss: chance, duplication: chance, reordering: chance, corruption: chance, ..Faults::default() };
         net.random.seed(seed);
         let buffers: Vec<_> = lens.iter().map(|&len| (net.a.buffer(len), net.b.buffer(1500))).collect();
         for (id, (local, remote)) in (0..).zip(&buffers) {

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
+use anyrdma_protocol::multipath;
 use anyrdma_protocol::ub::*;
 use anyrdma_protocol::wire::roce::Psn;
 use anyrdma_protocol::wire::ub::setup::{Kind, Message, Terms};
@@ -13,7 +13,6 @@ use anyrdma_protocol::wire::ub::{Ack, Header, Tpn};
 
 use crate::host::*;
 use crate::network::*;
-use crate::programs::Spray;
 
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -236,6 +235,9 @@ fn a_flood_of_requests_for_channels_meets_its_limit_and_harms_none_that_exists()
                 reorders: false,
                 patience: forever,
                 hold: forever,
+                offer: None,
+                tag_type: 0,
+                tags: false,
             };
             let message = Message {
                 kind: Kind::Request(terms),
@@ -312,7 +314,9 @@ fn a_gap_is_acted_on_at_once_unless_packets_may_overtake_each_other() {
     ] {
         let (mut net, pair, job) = scene(|settings| {
             settings.retransmission = scheme;
-            settings.paths = if sprays { Arc::new(Spray(0)) } else { settings.paths.clone() };
+            settings.paths = multipath::Registry::default()
+                .build(if sprays { "spray" } else { "single" })
+                .unwrap();
         });
         net.warm_up(pair);
         net.lose_once(|seen| seen.request().is_some());

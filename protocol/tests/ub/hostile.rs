@@ -33,6 +33,12 @@ fn mutated_packets_cause_no_panic_hang_leak_or_stray_write() {
     for seed in 0..cases(400) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut net = Net::with(2, |settings| {
+            if seed % 2 == 1 {
+                let algorithm = ["swift", "eqds", "nscc", "ldcp", "caqm"][seed as usize / 2 % 5];
+                settings.congestion =
+                    anyrdma_protocol::congestion::Registry::default().build(algorithm).unwrap();
+                settings.tuning.extension = true;
+            }
             settings.channels = random.u8(1..3);
             settings.retransmission =
                 [Retransmission::Selective, Retransmission::GoBackN][random.usize(..2)];

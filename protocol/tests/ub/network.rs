@@ -120,6 +120,10 @@ pub(crate) fn frame(envelope: &Envelope, header: &Header, payload: &[u8]) -> Vec
     frame
 }
 
+pub(crate) fn link() -> Link {
+    Link { max_window: WINDOW as u16, tag_type: 0x88B5, ..Link::default() }
+}
+
 pub(crate) fn ip(host: usize) -> IpAddr {
     Ipv4Addr::from_bits(0x0A00_0000 + host as u32).into()
 }
@@ -152,7 +156,7 @@ impl Net {
         let (eid, mtu) = (self[of].device.eid(), self[of].device.mtu());
         self[on]
             .device
-            .import(eid, Route { link: 0, max_window: WINDOW, envelope: envelope(on, of) }, mtu)
+            .import(eid, Route { link: link(), envelope: envelope(on, of) }, mtu)
             .unwrap()
     }
 
@@ -259,7 +263,7 @@ impl Net {
         assert!(wire::has_valid_icrc(&datagram));
         let (now, Host { device, regions, ram, .. }) = (self.now, &mut self[to]);
         if let Ok(packet) = Packet::parse(&datagram) {
-            let way_back = WayBack { max_window: WINDOW, ..WayBack::default() };
+            let way_back = WayBack { link: link(), ..WayBack::default() };
             device.handle_packet(now, regions, &Incoming::new(&datagram, &packet, way_back), ram);
         }
     }

@@ -1,12 +1,10 @@
 //! Random programs over every legal combination of axes, on a network that does its worst.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyrdma_protocol::multipath::{Chooser, PathId, Policy};
 use anyrdma_protocol::ub::*;
-use anyrdma_protocol::{Instant, congestion};
+use anyrdma_protocol::{congestion, multipath};
 use fastrand::Rng;
 
 use crate::checker::{Story, check};
@@ -14,27 +12,6 @@ use crate::host::*;
 use crate::network::*;
 
 const RECEIVE_LEN: usize = 5000;
-
-/// A policy that admits to reordering, which turns fast retransmission off.
-#[derive(Debug)]
-pub(crate) struct Spray(pub u8);
-
-impl Policy for Spray {
-    fn reorders(&self) -> bool {
-        true
-    }
-
-    fn chooser(&self, home: PathId) -> Box<dyn Chooser> {
-        Box::new(Self(home.0))
-    }
-}
-
-impl Chooser for Spray {
-    fn choose(&mut self, _: Instant) -> PathId {
-        self.0 = self.0.wrapping_add(1);
-        PathId(self.0)
-    }
-}
 
 /// Each request has memory of its own at both ends, and a Send is filled with its ID.
 struct Step {
@@ -194,11 +171,15 @@ fn hostile_network(random: &mut Rng) -> Net {
         settings.timeout = Duration::from_millis(2);
         settings.retransmission =
             [Retransmission::Selective, Retransmission::GoBackN][random.usize(..2)];
-        let algorithm = ["none:window=256", "none:window=3", "swift"][random.usize(..3)];
+        settings.tuning.extension = random.u8(..3) > 0;
+        (settings.tuning.rtt, settings.tuning.host_delay) =
+            (2 * LATENCY, Duration::from_micros(50));
+        let algorithms =
+            ["none:window=256", "none:window=3", "swift", "dcqcn", "eqds", "nscc", "ldcp", "caqm"];
+        let algorithm = algorithms[random.usize(..if settings.tuning.extension { 8 } else { 4 })];
         settings.congestion = congestion::Registry::default().build(algorithm).unwrap();
-        if random.u8(..4) == 0 {
-            settings.paths = Arc::new(Spray(0));
-        }
+        let policy = ["single", "single", "spray", "two-choice", "reps"][random.usize(..5)];
+        settings.paths = multipath::Registry::default().build(policy).unwrap();
     });
     let [loss, duplication, reordering] = [(); 3].map(|()| [0.0, 0.01, 0.1][random.usize(..3)]);
     let mut random = random.fork();

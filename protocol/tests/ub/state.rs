@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyrdma_protocol::congestion;
 use anyrdma_protocol::memory::Access;
+use anyrdma_protocol::multipath;
 use anyrdma_protocol::roce::{
     self, Capacity, Peer, QpSpec, ReceiveSettings, Receives, RouteId, SendSettings, Transition,
 };
@@ -46,8 +47,11 @@ fn heap_of<T>(value: T) -> usize {
 
 const DEPTH: u32 = 16;
 
-fn with_swift(settings: &mut Settings) {
+/// As an endpoint has them.
+fn with_defaults(settings: &mut Settings) {
     settings.congestion = congestion::Registry::default().build(congestion::DEFAULT).unwrap();
+    settings.paths = multipath::Registry::default().build(multipath::DEFAULT).unwrap();
+    settings.tuning.extension = true;
 }
 
 /// Jetties, each with a send queue and a receive queue of its own.
@@ -74,11 +78,11 @@ fn bare_device() -> Device {
 /// The state of a host on which each of `n` applications has sent to each of `n` peers, and heard
 /// from it. An application has one jetty, or in the bound modes one per peer.
 fn unified_bus(mode: Mode, n: usize) -> usize {
-    let mut net = Net::with(1 + n, with_swift);
+    let mut net = Net::with(1 + n, with_defaults);
     net.is_traced = false;
     net.hosts.iter_mut().for_each(|host| host.ram.is_quiet = true);
     let mut settings = settings();
-    with_swift(&mut settings);
+    with_defaults(&mut settings);
     let (per_application, device) =
         (if mode.is_bound() { n } else { 1 }, Device::new(1, [0xAA; 16], settings).unwrap());
     net[A].device = device;
@@ -143,7 +147,8 @@ fn unified_bus(mode: Mode, n: usize) -> usize {
 /// The same for RC, with a connected queue pair for each application and peer, and no queues at all.
 fn reliable_connections(n: usize) -> usize {
     let (mut device, mut settings) = (roce::Device::new(1, WINDOW), settings());
-    with_swift(&mut settings);
+    with_defaults(&mut settings);
+    device.tune(settings.tuning.clone());
     let (cq, none) = (device.create_cq(1).unwrap(), Capacity { depth: 0, segments: 0 });
     for number in 0..n * n {
         let (congestion, paths) = (settings.congestion.clone(), settings.paths.clone());

@@ -17,12 +17,31 @@ pub(crate) struct EndpointArgs {
     /// Insist on an XDP mode: zero-copy, native or generic [default: the fastest that works]
     #[arg(long, global = true, value_name = "MODE")]
     xdp_mode: Option<String>,
-    /// Congestion control: swift or none, with parameters as in swift:delay=100us [default: swift]
+    /// Congestion control: swift, dcqcn, eqds, nscc, ldcp, caqm or none, with parameters as in
+    /// swift:delay=100us [default: swift]
     #[arg(long, global = true, value_name = "NAME")]
     cc: Option<String>,
-    /// The path policy [default: single]
+    /// The path policy: two-choice, spray, reps or single [default: two-choice]
     #[arg(long, global = true, value_name = "NAME")]
     paths: Option<String>,
+    /// Whether to offer peers the extension between anyrdma ends: on or off [default: on]
+    #[arg(long, global = true, value_name = "SWITCH")]
+    extension: Option<String>,
+    /// The link rate that algorithms scale by, such as 25G [default: the interface's]
+    #[arg(long, global = true, value_name = "BITS")]
+    rate: Option<String>,
+    /// The round trip that algorithms scale by [default: 200us]
+    #[arg(long, global = true, value_name = "TIME")]
+    rtt: Option<String>,
+    /// Packets per decision on pacing, credit and path [default: 1 on xdp, a burst on udp]
+    #[arg(long, global = true, value_name = "COUNT")]
+    chunk: Option<String>,
+    /// The source ports of udp, a power of two up to 256 [default: 8]
+    #[arg(long, global = true, value_name = "COUNT")]
+    source_ports: Option<String>,
+    /// The EtherType of caqm's tag [default: 0x88b5]
+    #[arg(long, global = true, value_name = "TYPE")]
+    tag_type: Option<String>,
     /// The path MTU: 256, 512, 1024, 2048 or 4096 [default: the largest that fits]
     #[arg(long, global = true, value_name = "BYTES")]
     mtu: Option<String>,
@@ -69,6 +88,12 @@ impl EndpointArgs {
             ("xdp_mode", &self.xdp_mode),
             ("cc", &self.cc),
             ("paths", &self.paths),
+            ("extension", &self.extension),
+            ("rate", &self.rate),
+            ("rtt", &self.rtt),
+            ("chunk", &self.chunk),
+            ("source_ports", &self.source_ports),
+            ("tag_type", &self.tag_type),
             ("mtu", &self.mtu),
             ("ring_frames", &self.ring_frames),
             ("socket_buffer", &self.socket_buffer),

@@ -3,6 +3,7 @@
 mod decode;
 mod demo;
 mod endpoint_args;
+mod lab;
 mod output;
 mod perf;
 mod run;
@@ -37,6 +38,8 @@ enum Command {
     Demo(demo::Args),
     /// Measure throughput or latency between two hosts
     Perf(perf::Args),
+    /// Compare congestion algorithms and path policies on a modelled fabric
+    Lab(lab::Args),
     /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
     Decode(decode::Args),
 }
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, cli.verbose),
         Command::Demo(args) => demo::run(&args, cli.json),
         Command::Perf(args) => perf::run(&args, cli.json),
+        Command::Lab(args) => lab::run(&args, cli.json),
         Command::Decode(args) => decode::run(&args, cli.json),
     };
     match outcome {

@@ -47,6 +47,7 @@ impl NotStarted {
 /// Returns only if it fails. The command keeps our process, and so our user, limits and signals.
 pub(crate) fn run(args: &Args, verbosity: u8) -> Result<()> {
     let (mut config, mut command) = (args.endpoint.resolve()?, Command::new(&args.command[0]));
+    config.check_for_roce()?;
     for (key, value) in [("device", &args.device), ("gids", &args.gids)] {
         if let Some(value) = value {
             config.set(key, value)?;

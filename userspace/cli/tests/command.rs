@@ -162,7 +162,11 @@ fn bad_usage_or_settings_exit_with_2_and_name_the_fix() {
     for (arguments, advice) in [
         ("perf serve --cc swfit", "did you mean `swift`?"),
         ("perf serve --cc swift:beta=2", "from 0 to 1"),
-        ("perf serve --paths spray", "choose from: single"),
+        ("perf serve --paths sprey", "did you mean `spray`?"),
+        ("perf serve --rate 25", "such as 25G"),
+        ("perf serve --tag-type 0x0800", "EtherType"),
+        ("perf serve --cc eqds --extension off", "needs the extension"),
+        ("run --cc caqm true", "RoCE lacks"),
         ("perf serve --link shm", "use udp or xdp"),
         ("perf serve --config /no/such/file", "/no/such/file"),
         ("perf serve", "unknown interface \"no-such-name\""),

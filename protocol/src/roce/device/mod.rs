@@ -10,7 +10,7 @@ use std::fmt;
 use super::queue_pair::QueuePair;
 use super::resources::Resources;
 use super::{Counters, Error, Event, QpSpec, QpStatus, RouteId, SendRequest, Transition, limits};
-use crate::congestion::{FlowId, LinkInfo, Receivers};
+use crate::delivery::Tuning;
 use crate::memory::Segment;
 use crate::schedule::{Lanes, RoundRobin, Seat, Timers};
 use crate::wire::roce::{Qpn, Service};
@@ -31,21 +31,17 @@ pub struct Device {
     /// Numbers go round, so that late packets do not reach a newer queue pair.
     next_index: u16,
     shared: Resources,
-    receivers: Receivers,
     ready: RoundRobin,
     /// By route and slot, since every process of a peer has a receive buffer of its own.
     lanes: Lanes<(RouteId, u8)>,
     timers: Timers,
-    /// The queue pairs that owe an ACK or a NAK.
+    /// The queue pairs that owe an ACK, a NAK or a message of the extension.
     replying: VecDeque<usize>,
 }
 
 struct Entry {
     queue_pair: QueuePair,
-    /// Its congestion algorithm's receiver half.
-    receiver: Option<usize>,
     seat: Option<Seat>,
-    max_window: u32,
     is_replying: bool,
 }
 
@@ -59,12 +55,17 @@ impl Device {
             queue_pairs: Vec::new(),
             next_index: 0,
             shared: Resources::default(),
-            receivers: Receivers::default(),
+
             ready: RoundRobin::default(),
             lanes: Lanes::new(),
             timers: Timers::default(),
             replying: VecDeque::new(),
         }
+    }
+
+    /// Sets what connections that are made from now on take their network to be.
+    pub fn tune(&mut self, tuning: Tuning) {
+        self.shared.tuning = tuning;
     }
 
     /// The totals so far.
@@ -103,13 +104,8 @@ impl Device {
         if index == self.queue_pairs.len() {
             self.queue_pairs.push(None);
         }
-        self.queue_pairs[index] = Some(Box::new(Entry {
-            queue_pair,
-            receiver: None,
-            seat: None,
-            max_window: self.max_window,
-            is_replying: false,
-        }));
+        self.queue_pairs[index] =
+            Some(Box::new(Entry { queue_pair, seat: None, is_replying: false }));
         self.next_index = free.wrapping_add(1);
         self.ready.admit(index);
         self.timers.admit(index);
@@ -120,25 +116,19 @@ impl Device {
     /// Changes a queue pair's state. A reset drops any ACK that it owes, so send those first.
     pub fn modify_qp(&mut self, qpn: Qpn, transition: Transition) -> Result<(), Error> {
         let entry = find(&mut self.queue_pairs, qpn).ok_or(UNKNOWN_QP)?;
-        entry.queue_pair.modify(&mut self.shared, transition, entry.max_window)?;
+        entry.queue_pair.modify(&mut self.shared, transition, self.max_window)?;
         let spec = &entry.queue_pair.spec;
         match transition {
             Transition::ReadyToReceive(settings) if spec.service == Service::Rc => {
-                entry.max_window = settings.max_window.unwrap_or(self.max_window);
-                let link = LinkInfo::new(settings.mtu.bytes(), entry.max_window);
-                entry.receiver = self.receivers.join(&*spec.congestion, &link);
                 entry.seat = settings.peer.map(|peer| {
                     self.lanes.join(
                         (peer.route, peer.qpn.slot()),
-                        entry.max_window,
+                        entry.queue_pair.max_window,
                         qpn.index().into(),
                     )
                 });
             }
             Transition::Reset => {
-                if let Some(receiver) = entry.receiver.take() {
-                    self.receivers.get(receiver).on_close(FlowId(qpn.get()));
-                }
                 if let Some(next) = entry.seat.take().and_then(|seat| self.lanes.leave(seat)) {
                     self.ready.wake(next);
                 }

@@ -1,14 +1,16 @@
 //! Packets and time, in and out of a device.
 
+use std::net::IpAddr;
+
 use super::{Device, find};
 use crate::Instant;
-use crate::congestion::{Arrival, Control, Feedback, FlowId};
+use crate::congestion::Control;
 use crate::memory::Memory;
+use crate::roce::intake::stream_of;
 use crate::roce::port::Step;
 use crate::roce::{Failure, Incoming, Outlet};
 use crate::schedule::Seat;
-use crate::wire::ip::ECN_MARKED;
-use crate::wire::roce::{Operation, Qpn};
+use crate::wire::roce::{Bth, Opcode, Qpn};
 
 impl Device {
     /// Takes one packet. Whatever is wrong with it is counted, and answered if the protocol says so.
@@ -23,40 +25,42 @@ impl Device {
         let qpn = header.bth.dest_qp;
         self.shared.counters.rx_packets += 1;
         let Some(entry) = find(&mut self.queue_pairs, qpn) else {
-            self.shared.counters.dropped_unknown_qp += 1;
+            // Its peer may not know yet that the connection has ended.
+            self.shared.counters.dropped_unknown_qp +=
+                u64::from(header.bth.opcode != Opcode::EXTENSION);
             return;
         };
-        if !entry.queue_pair.admits(&mut self.shared, incoming) {
+        if !entry.queue_pair.admits(&mut self.shared, incoming.source, &header.bth) {
             return;
         }
-        let marked = incoming.traffic_class & ECN_MARKED == ECN_MARKED;
-        self.shared.counters.np_ecn_marked_roce_packets += u64::from(marked);
-        if let Some(receiver) = entry.receiver
-            && !matches!(
-                header.operation,
-                Operation::Acknowledge(_) | Operation::CongestionNotification
-            )
-        {
-            let arrival = Arrival {
-                bytes: incoming.packet.payload.len() as u32,
-                marked,
-                feedback: Feedback::default(),
-            };
-            self.receivers.get(receiver).on_data(now, FlowId(qpn.get()), &arrival);
-        }
+        self.shared.counters.np_ecn_marked_roce_packets += u64::from(incoming.is_marked());
         entry.queue_pair.handle_packet(now, &mut self.shared, incoming, memory);
         self.settle(qpn.index().into());
+    }
+
+    /// Takes the base header of a [trimmed](crate::wire::roce::trimmed) packet. No ICRC vouches for
+    /// it, so all that it can cause is a retransmission.
+    pub fn handle_trimmed(&mut self, now: Instant, source: IpAddr, bth: &Bth) {
+        self.shared.counters.rx_trimmed += 1;
+        if let Some(entry) = find(&mut self.queue_pairs, bth.dest_qp)
+            && bth.opcode.service().is_some()
+            && entry.queue_pair.admits(&mut self.shared, source, bth)
+        {
+            entry.queue_pair.handle_trimmed(now, &mut self.shared, bth);
+            self.note_debts(bth.dest_qp.index().into());
+        }
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout) next. It may turn out to be early.
     #[inline]
     pub fn poll_timeout(&self) -> Option<Instant> {
-        Instant::earliest(self.timers.earliest(), self.receivers.poll_timeout())
+        Instant::earliest(self.timers.earliest(), self.shared.receivers.poll_timeout())
     }
 
     /// Runs the timers that are due. Hand over waiting packets first: they may hold the answer.
     #[inline]
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.shared.receivers.handle_timeout(now);
         while let Some(index) = self.timers.pop_due(now) {
             if let Some(entry) = &mut self.queue_pairs[index] {
                 entry.queue_pair.handle_timeout(now, &mut self.shared);
@@ -79,10 +83,26 @@ impl Device {
         ready.any(|entry| entry.queue_pair.owes_response())
     }
 
-    /// Whether an ACK or a NAK waits for [`poll_replies`](Self::poll_replies).
+    /// Lets the responses that a queue pair owes, or that all do, leave without waiting for their
+    /// window. That is for just before closing, since a lost one is then not sent again.
+    pub fn hurry(&mut self, only: Option<Qpn>) {
+        let indices = only.map_or(0..self.queue_pairs.len(), |qpn| {
+            qpn.index().into()..usize::from(qpn.index()) + 1
+        });
+        for index in indices {
+            if let Some(Some(entry)) = self.queue_pairs.get_mut(index)
+                && only.is_none_or(|qpn| qpn == entry.queue_pair.qpn)
+            {
+                entry.queue_pair.hurry();
+                self.settle(index);
+            }
+        }
+    }
+
+    /// Whether anything waits for [`poll_replies`](Self::poll_replies).
     #[inline]
     pub fn has_replies(&self) -> bool {
-        !self.replying.is_empty()
+        !self.replying.is_empty() || self.shared.receivers.is_due
     }
 
     /// Sends up to `budget` requests and responses, shared fairly among the queue pairs that have
@@ -103,7 +123,7 @@ impl Device {
                 self.ready.rest();
                 continue;
             };
-            let has_request = entry.queue_pair.has_request();
+            let has_request = entry.queue_pair.has_windowed_data();
             let admitted = entry
                 .seat
                 .as_mut()
@@ -131,7 +151,7 @@ impl Device {
         sent
     }
 
-    /// Sends the ACKs, NAKs and congestion notifications that are owed, and says how many.
+    /// Sends the ACKs, NAKs, reports and control packets that are owed, and says how many.
     ///
     /// They are apart from data, so that the caller decides which goes first. Until this is called,
     /// each queue pair's ACKs merge into one.
@@ -142,19 +162,16 @@ impl Device {
             let Some(index) = self.replying.pop_front() else { break };
             if let Some(entry) = &mut self.queue_pairs[index] {
                 entry.is_replying = false;
-                match entry.queue_pair.poll_reply(outlet) {
-                    Step::Sent(_) => sent += 1,
-                    Step::Idle | Step::Blocked => self.note_debts(index),
-                }
+                sent += entry.queue_pair.poll_replies(now, &mut self.shared, outlet);
+                self.note_debts(index);
             }
         }
-        while let Some((flow, control)) = self.receivers.poll_control(now) {
-            if control == Control::Notification
-                && let Some(entry) = find(&mut self.queue_pairs, Qpn::new(flow.0))
-                && entry.receiver.is_some()
-                && let Step::Sent(_) = entry.queue_pair.notify(outlet)
+        while let Some((flow, control)) = self.shared.receivers.poll_control(now) {
+            let (qpn, stream) = stream_of(flow);
+            if let Some(entry) = find(&mut self.queue_pairs, qpn)
+                && let Step::Sent(_) = entry.queue_pair.send_control(stream, control, outlet)
             {
-                self.shared.counters.np_cnp_sent += 1;
+                self.shared.counters.np_cnp_sent += u64::from(control == Control::Notification);
                 sent += 1;
             }
         }

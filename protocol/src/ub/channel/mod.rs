@@ -2,6 +2,7 @@
 //!
 //! This file has one channel's life. `setup` starts it, and `table` has them all.
 
+mod extension;
 mod outbox;
 mod receiver;
 mod sender;
@@ -14,16 +15,18 @@ use super::initiator::Initiators;
 use super::port::Step;
 use super::shared::Context;
 use super::target::Targets;
-use super::{Eid, Outlet, PeerId, Route, Status, Transmit};
+use super::{Eid, Incoming, Outlet, PeerId, Route, Status, Transmit};
 use crate::Instant;
+use crate::congestion::{Control, FlowId, Receivers};
 use crate::memory::{Fault, Memory, Source};
 use crate::multipath::PathId;
 use crate::wire::roce::Psn;
-use crate::wire::ub::{Header, Packet, Rtph, Tpn};
+use crate::wire::ub::{Header, Rtph, Tpn};
 use receiver::Receiver;
 use sender::Sender;
 use setup::Handshake;
 
+pub(super) use receiver::Early;
 pub(super) use table::Channels;
 
 /// How often a channel in use looks whether it has gone quiet.
@@ -46,6 +49,7 @@ struct Ends {
     /// The peer's.
     eid: Eid,
     route: Route,
+    /// The path of every packet for which no policy chooses one.
     home: PathId,
     mtu: u32,
 }
@@ -59,11 +63,22 @@ impl Ends {
     /// Sends a packet that takes no PSN.
     #[inline]
     fn send(&self, outlet: &mut impl Outlet, header: Header, payload: Source<'_>) -> Step {
+        self.send_on(self.home, outlet, header, payload)
+    }
+
+    #[inline]
+    fn send_on(
+        &self,
+        path: PathId,
+        outlet: &mut impl Outlet,
+        header: Header,
+        payload: Source<'_>,
+    ) -> Step {
         if !outlet.has_room(&self.route) {
             return Step::Blocked;
         }
         let packet =
-            Transmit { route: &self.route, path: self.home, traffic_class: 0, header, payload };
+            Transmit { route: &self.route, path, traffic_class: 0, tag: None, header, payload };
         match outlet.send(&packet) {
             Ok(()) | Err(Fault) => Step::Sent(0),
         }
@@ -86,8 +101,8 @@ struct Channel {
     peer: Option<PeerId>,
     sender: Sender,
     receiver: Receiver,
-    /// Its congestion algorithm's receiver half.
-    observer: Option<usize>,
+    /// The congestion algorithm's receiver half: the peer's if it has the extension, and else our own.
+    observer: Option<u8>,
     last_heard: Instant,
     next_checkup: Instant,
     /// The longer of both ends' times for all retries, and for keeping a silent channel.
@@ -115,7 +130,9 @@ impl Channel {
 
     #[inline]
     fn owes_reply(&self) -> bool {
-        self.receiver.owes_ack() || self.sender.outbox.holds_taacks()
+        self.receiver.owes_ack()
+            || self.sender.outbox.holds_taacks()
+            || self.sender.ledger.has_message()
     }
 
     /// Takes a data packet or an acknowledgement.
@@ -125,16 +142,24 @@ impl Channel {
         cx: &mut Context<'_>,
         above: &mut Transactions,
         memory: &mut impl Memory,
-        packet: &Packet<'_>,
+        incoming: &Incoming<'_>,
     ) -> Result<(), End> {
-        let Self { ends, sender, receiver, .. } = self;
+        let (Self { ends, sender, receiver, .. }, packet) = (&mut *self, incoming.packet);
         let is_plausible = match &packet.header {
-            Header::Ack { rtph, ack, .. } => sender.handle_ack(cx.now, ends.index, rtph, ack),
+            Header::Ack { rtph, ack, congestion } => {
+                let report = extension::report_in(packet.payload.head(), *congestion);
+                sender.handle_ack(
+                    cx.now,
+                    ends.index,
+                    (rtph, ack),
+                    report.filter(|_| sender.ledger.is_extended()),
+                )
+            }
             Header::Notification { .. } => {
-                sender.handle_notification(cx.now);
+                sender.ledger.on_control(cx.now, Control::Notification);
                 false
             }
-            _ => receiver.handle_data(cx, above, memory, ends, &mut sender.outbox, packet),
+            _ => receiver.handle_data(cx, above, memory, ends, &mut sender.outbox, incoming),
         };
         sender.confirm(cx, &mut above.initiators, receiver.refusals);
         if is_plausible {
@@ -157,12 +182,14 @@ impl Channel {
         }
     }
 
-    /// Sends the TAACKs that can leave at once, and any acknowledgement. Returns how many packets.
+    /// Sends the TAACKs that can leave at once, any acknowledgement, and the extension's messages.
+    /// Returns how many packets.
     #[inline]
     fn poll_replies(
         &mut self,
         cx: &mut Context<'_>,
         above: &mut Transactions,
+        observers: &mut Receivers,
         outlet: &mut impl Outlet,
     ) -> usize {
         let mut sent = 0;
@@ -172,7 +199,19 @@ impl Channel {
         {
             sent += 1;
         }
-        sent + usize::from(self.receiver.send_ack(&self.ends, self.sender.outbox.refusals, outlet))
+        if self.receiver.owes_ack() && outlet.has_room(&self.ends.route) {
+            let half = self.observer.map(|half| observers.get(half.into()));
+            let feedback =
+                half.map(|half| half.feedback(FlowId(self.ends.index))).unwrap_or_default();
+            self.receiver.send_ack(
+                cx.now,
+                &self.ends,
+                (self.sender.outbox.refusals, feedback),
+                outlet,
+            );
+            sent += 1;
+        }
+        sent + self.send_messages(cx, outlet)
     }
 
     #[inline]

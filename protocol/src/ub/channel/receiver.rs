@@ -5,18 +5,19 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::outbox::{MSN_MASK, Outbox};
-use super::{Ends, Transactions};
+use super::{Ends, Transactions, extension};
 use crate::Instant;
-use crate::delivery::{Reorder, Standing};
+use crate::congestion::Feedback;
+use crate::delivery::{Reorder, Standing, Witness};
 use crate::memory::{Memory, Source};
 use crate::ub::initiator::{Attempt, Outcome, Ticket};
-use crate::ub::port::Step;
 use crate::ub::shared::Context;
 use crate::ub::target::{Arrival, Claim, Payload};
-use crate::ub::{Outlet, limits};
+use crate::ub::{Incoming, Outlet, limits};
 use crate::wire::Chunks;
+use crate::wire::extension::{Message, Mishap, Report, Stream};
 use crate::wire::roce::Psn;
-use crate::wire::ub::{Ack, Answer, Bitmap, Header, Opcode, Packet, Transaction, Verdict};
+use crate::wire::ub::{Ack, Answer, Bitmap, Header, Opcode, Transaction, Verdict};
 
 /// How long a packet that asks for no acknowledgement may go without one.
 const ACK_DELAY: Duration = Duration::from_millis(1);
@@ -29,6 +30,8 @@ const OWN_EARLY_PACKETS: usize = 32;
 pub(super) enum OnGap {
     /// Keep the packets beyond it, and send TPSACKs.
     Report,
+    /// The same, but only when asked, since a gap is nothing unusual.
+    ReportLater,
     /// Keep them, and say nothing.
     Wait,
     /// Drop them, and send one TPNAK.
@@ -51,10 +54,11 @@ struct Label<T> {
 }
 
 #[derive(Debug)]
-struct Early {
+pub(in crate::ub) struct Early {
     label: Label<Transaction>,
     /// The number of bytes that were placed, or a copy of those that could not be.
     payload: Result<u32, Box<[u8]>>,
+    wants_ack: bool,
 }
 
 /// The operation whose packets are being handed up.
@@ -68,7 +72,10 @@ struct Operation {
 
 #[derive(Debug)]
 pub(super) struct Receiver {
-    reorder: Reorder<Box<Early>>,
+    /// With each packet's key among the device's early ones.
+    reorder: Reorder<u32>,
+    /// If the channel has the extension.
+    pub(super) witness: Option<Witness>,
     pub(super) on_gap: OnGap,
     current: Option<Operation>,
     /// By TPMSN, the receives of the Sends that have partly come.
@@ -84,6 +91,7 @@ impl Receiver {
     pub(super) fn new(first: Psn) -> Self {
         Self {
             reorder: Reorder::new(first.first_sequence(), limits::WINDOW),
+            witness: None,
             on_gap: OnGap::Report,
             current: None,
             claims: FxHashMap::default(),
@@ -108,8 +116,9 @@ impl Receiver {
         memory: &mut impl Memory,
         ends: &Ends,
         outbox: &mut Outbox,
-        packet: &Packet<'_>,
+        incoming: &Incoming<'_>,
     ) -> bool {
+        let packet = incoming.packet;
         let Header::Reliable { rtph, is_last, wants_ack, transaction } = &packet.header else {
             return false;
         };
@@ -125,6 +134,14 @@ impl Receiver {
             return false;
         }
         let mut is_urgent = *wants_ack;
+        match &mut self.witness {
+            Some(witness) if standing == Standing::Duplicate => witness.on_duplicate(),
+            Some(witness) => {
+                witness.on_arrival(cx.now, rtph.psn, incoming.is_marked());
+                is_urgent |= incoming.is_marked();
+            }
+            None => {}
+        }
         match standing {
             Standing::Next => {
                 self.gap = None;
@@ -136,8 +153,9 @@ impl Receiver {
                     label,
                     Payload::Here(packet.payload),
                 );
-                while let Some(early) = self.reorder.advance() {
-                    (cx.shared.early_packets, is_urgent) = (cx.shared.early_packets - 1, true);
+                while let Some(key) = self.reorder.advance() {
+                    let early = cx.shared.early_packets.remove(key as usize);
+                    is_urgent |= early.wants_ack || self.on_gap != OnGap::ReportLater;
                     let Label { msn, is_last, transaction } = &early.label;
                     let label =
                         Label { msn: *msn, is_last: *is_last, transaction: transaction.as_ref() };
@@ -153,8 +171,16 @@ impl Receiver {
                 if self.on_gap == OnGap::Refuse {
                     is_urgent = !*self.gap.get_or_insert(false);
                 } else {
-                    self.keep(cx, above, memory, ends, (sequence, label), packet.payload);
-                    is_urgent = self.on_gap == OnGap::Report;
+                    self.keep(
+                        cx,
+                        above,
+                        memory,
+                        ends,
+                        (sequence, label, *wants_ack),
+                        packet.payload,
+                    );
+                    is_urgent = self.on_gap == OnGap::Report
+                        || (is_urgent && self.on_gap == OnGap::ReportLater);
                 }
             }
             _ => (counters.ub_duplicates, is_urgent) = (counters.ub_duplicates + 1, true),
@@ -174,11 +200,15 @@ impl Receiver {
         above: &mut Transactions,
         memory: &mut impl Memory,
         ends: &Ends,
-        (sequence, Label { msn, is_last, transaction }): (u64, Label<&Transaction>),
+        (sequence, Label { msn, is_last, transaction }, wants_ack): (
+            u64,
+            Label<&Transaction>,
+            bool,
+        ),
         bytes: Chunks<'_>,
     ) {
-        let has_room = cx.shared.early_packets < limits::EARLY_PACKETS as usize;
-        if !has_room && self.reorder.early().len() >= OWN_EARLY_PACKETS {
+        let has_room = cx.shared.early_packets.len() < limits::EARLY_PACKETS as usize;
+        if !has_room && self.reorder.kept() >= OWN_EARLY_PACKETS {
             return;
         }
         let is_placed = match transaction {
@@ -202,9 +232,10 @@ impl Receiver {
             }
             false => return,
         };
-        cx.shared.early_packets += 1;
+
         let label = Label { msn, is_last, transaction: transaction.copied() };
-        self.reorder.keep(sequence, Box::new(Early { label, payload }));
+        let key = cx.shared.early_packets.insert(Early { label, payload, wants_ack });
+        self.reorder.keep(sequence, key as u32);
     }
 
     #[inline]
@@ -296,32 +327,52 @@ impl Receiver {
         }
     }
 
-    /// Sends the acknowledgement that is due. Its TPMSN field counts our `refusals`.
+    pub(super) fn on_probe(&mut self, number: u8) {
+        self.witness.iter_mut().for_each(|witness| witness.on_probe(number));
+        self.debt = Debt::Now;
+    }
+
+    pub(super) fn on_trim(&mut self, psn: Psn) {
+        if let Some(witness) = &mut self.witness {
+            witness.note(psn, Mishap::Trimmed);
+            self.debt = Debt::Now;
+        }
+    }
+
+    /// Sends an acknowledgement, for which the link must have room. Its TPMSN counts our `refusals`.
     #[inline]
     pub(super) fn send_ack(
         &mut self,
+        now: Instant,
         ends: &Ends,
-        refusals: u32,
+        (refusals, feedback): (u32, Feedback),
         outlet: &mut impl Outlet,
-    ) -> bool {
-        if !self.owes_ack() {
-            return false;
-        }
+    ) {
         let last = self.reorder.expected() - 1;
         let (sequence, ack) = match self.reorder.early().next_back() {
             _ if self.gap == Some(false) => (last + 1, Ack::Gap),
-            Some(highest) if self.on_gap == OnGap::Report => {
+            Some(highest) if self.on_gap != OnGap::Wait => {
                 let bits = self.reorder.early().map(|early| (early - last) as usize);
                 (last, Ack::Selective(Bitmap::new(Psn::of(highest), bits.chain([0]))))
             }
             _ => (last, Ack::Plain),
         };
-        let header = Header::Ack { rtph: ends.rtph(sequence, refusals), ack, congestion: None };
-        let is_sent = ends.send(outlet, header, Source::default()) != Step::Blocked;
-        if is_sent {
-            (self.debt, self.gap) = (Debt::None, self.gap.map(|_| true));
-        }
-        is_sent
+        let rtph = ends.rtph(sequence, refusals);
+        match &mut self.witness {
+            Some(witness) => witness.report(now, Psn::of(last + 1), |report| {
+                let (congestion, feedback) = extension::split(feedback);
+                let report = Message::Report(Stream::Requests, Report { feedback, ..report });
+                ends.send(
+                    outlet,
+                    Header::Ack { rtph, ack, congestion },
+                    report.emit(&mut [0; _]).into(),
+                )
+            }),
+            None => {
+                ends.send(outlet, Header::Ack { rtph, ack, congestion: None }, Source::default())
+            }
+        };
+        (self.debt, self.gap) = (Debt::None, self.gap.map(|_| true));
     }
 
     #[inline]
@@ -337,11 +388,12 @@ impl Receiver {
 
     pub(super) fn trim(&mut self) {
         self.claims.shrink_to_fit();
+        self.reorder.trim();
     }
 
     /// Gives back all that it holds of the device's.
-    pub(super) fn close(self, cx: &mut Context<'_>, above: &mut Transactions) {
-        cx.shared.early_packets -= self.reorder.early().len();
+    pub(super) fn close(mut self, cx: &mut Context<'_>, above: &mut Transactions) {
+        self.reorder.advance_to(u64::MAX, |key| drop(cx.shared.early_packets.remove(key as usize)));
         self.claims.into_values().for_each(|claim| above.targets.receives.give_back(cx, claim));
     }
 }

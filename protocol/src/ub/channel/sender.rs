@@ -14,17 +14,15 @@ use crate::ub::port::{Step, cost};
 use crate::ub::shared::Context;
 use crate::ub::target::{Body, Reply};
 use crate::ub::{Outlet, Retransmission, Settings, Status, Transmit, limits};
-use crate::wire::ip::ECN_CAPABLE;
+use crate::wire::extension::Report;
+use crate::wire::ip::{ECN_CAPABLE, Tag};
 use crate::wire::roce::Psn;
 use crate::wire::ub::{Ack, Answer, Header, Opcode, Range, Rtph, Transaction, Verdict};
-
-/// The most packets between two requests for an acknowledgement.
-const MAX_ACK_INTERVAL: u32 = 32;
 
 #[derive(Debug)]
 pub(super) struct Sender {
     pub(super) outbox: Outbox,
-    ledger: Ledger,
+    pub(super) ledger: Ledger,
     /// One for each of the ledger's packets.
     sent: VecDeque<Piece>,
     /// ROL transactions that have been acknowledged, each with the peer's count of refusals then.
@@ -37,9 +35,7 @@ pub(super) struct Sender {
     /// transaction ended among them.
     unanswered_run: (u32, bool),
     traffic_class: u8,
-    is_selective: bool,
-    /// Whether a gap means loss, which it does not if packets overtake each other.
-    heeds_gaps: bool,
+    tags: bool,
     /// We have gone back, and not advanced since.
     recovering: bool,
 }
@@ -52,16 +48,32 @@ struct Scratch {
 }
 
 impl Sender {
-    pub(super) fn new(settings: &Settings, first: Psn, link: LinkInfo, home: PathId) -> Self {
+    pub(super) fn new(
+        settings: &Settings,
+        first: Psn,
+        link: LinkInfo,
+        home: PathId,
+        is_extended: bool,
+    ) -> Self {
         let Settings { congestion, paths, .. } = settings;
+        let mut ledger = Ledger::new(
+            first.first_sequence(),
+            link,
+            congestion.sender(&link),
+            paths.chooser_among(home, link.paths),
+        );
+        if settings.retransmission == Retransmission::Selective {
+            ledger.select();
+        }
+        if is_extended {
+            ledger.extend(&link, paths.reorders());
+        } else if paths.reorders() {
+            // The specification then leaves all loss to the timer.
+            ledger.tolerate(settings.patience());
+        }
         Self {
             outbox: Outbox::default(),
-            ledger: Ledger::new(
-                first.first_sequence(),
-                link,
-                congestion.sender(&link),
-                paths.chooser(home),
-            ),
+            ledger,
             sent: VecDeque::new(),
             unconfirmed: VecDeque::new(),
             timer: RetryTimer::new(Some(settings.timeout)).with_doublings(settings.retries),
@@ -69,8 +81,7 @@ impl Sender {
             paced_until: None,
             unanswered_run: (0, false),
             traffic_class: if congestion.needs().contains(Needs::ECN) { ECN_CAPABLE } else { 0 },
-            is_selective: settings.retransmission == Retransmission::Selective,
-            heeds_gaps: !paths.reorders(),
+            tags: congestion.needs().contains(Needs::TAG),
             recovering: false,
         }
     }
@@ -112,8 +123,8 @@ impl Sender {
             return Step::Idle;
         }
         if !self.may_send(cx.now) {
-            // After a rest, what fills the window has no timer.
-            if !self.sent.is_empty() {
+            // After a rest, what fills the window has no timer. And a peer that is asked for credit must answer.
+            if !self.sent.is_empty() || self.ledger.has_message() {
                 self.timer.start(cx.now);
             }
             return Step::Idle;
@@ -139,6 +150,9 @@ impl Sender {
         let stamp = match resend {
             Some(sequence) => self.ledger.on_resend(cx.now, sequence, backlog),
             None => {
+                if piece.cut.offset == 0 {
+                    self.ledger.on_boundary();
+                }
                 self.sent.push_back(piece);
                 self.ledger.on_send(cx.now, 1, piece.cut.len, backlog)
             }
@@ -153,7 +167,10 @@ impl Sender {
         let mut send = |transaction, payload| {
             let header = Header::Reliable { rtph, is_last, wants_ack, transaction };
             let (route, traffic_class) = (&ends.route, self.traffic_class);
-            outlet.send(&Transmit { route, path: stamp.path, traffic_class, header, payload })
+            let tag = self
+                .tags
+                .then(|| Tag { ether_type: route.link.tag_type, cci: stamp.feedback.tag() });
+            outlet.send(&Transmit { route, path: stamp.path, traffic_class, tag, header, payload })
         };
         let sent = content.map(|(transaction, payload)| send(Some(transaction), payload?));
         if sent != Some(Ok(())) {
@@ -186,8 +203,12 @@ impl Sender {
         let has_fused = has_fused
             || matches!(piece.load, Load::Request { is_fused: true, .. } if piece.cut.is_last);
         let needs_ack = is_resend
-            || run + 1 >= (self.ledger.window() / 4).min(MAX_ACK_INTERVAL)
-            || if self.has_work() { !self.may_send(now) } else { has_fused };
+            || run + 1 >= self.ledger.ack_interval()
+            || if self.has_work() {
+                !self.has_span() || self.ledger.will_stall(now)
+            } else {
+                has_fused
+            };
         self.unanswered_run = if needs_ack { (0, false) } else { (run + 1, has_fused) };
         needs_ack
     }
@@ -230,8 +251,8 @@ impl Sender {
         &mut self,
         now: Instant,
         channel: u32,
-        rtph: &Rtph,
-        ack: &Ack,
+        (rtph, ack): (&Rtph, &Ack),
+        report: Option<Report<'_>>,
     ) -> bool {
         let oldest = self.ledger.oldest();
         let end = rtph.psn.widen(oldest) + u64::from(*ack != Ack::Gap);
@@ -245,28 +266,30 @@ impl Sender {
                 self.unconfirmed.push_back((Attempt { ticket, channel, msn: Some(msn) }, rtph.msn));
             }
         }
+        let bitmap = if let Ack::Selective(bitmap) = ack { Some(bitmap) } else { None };
+        let early = bitmap
+            .iter()
+            .flat_map(|bitmap| bitmap.iter())
+            .filter(|&bit| bit > 1)
+            .map(|bit| end - 1 + bit as u64);
+        match &report {
+            Some(report) => _ = self.ledger.on_report(now, end, early, report),
+            None if bitmap.is_some() => {
+                _ = self.ledger.on_report(now, end, early, &Report::default())
+            }
+            None => {}
+        }
         if self.ledger.on_ack(now, end, timing, Feedback::default()) {
             self.recovering = false;
-            self.retries.reload();
-            self.timer.reset();
-            if !self.sent.is_empty() {
-                self.timer.start(now);
-            }
+            self.on_life(now);
         }
-        match ack {
-            Ack::Selective(bitmap) if self.is_selective => {
-                let arrived = bitmap.iter().filter(|&bit| bit > 1).map(|bit| end - 1 + bit as u64);
-                if let Some(highest) =
-                    self.ledger.on_selective_ack(now, arrived).filter(|_| self.heeds_gaps)
-                {
-                    self.ledger.on_overtaking(now, highest);
-                }
-            }
-            Ack::Gap if !self.is_selective && !self.sent.is_empty() && !self.recovering => {
-                self.recovering = true;
-                self.ledger.on_loss(now, Loss::Gap);
-            }
-            _ => {}
+        if *ack == Ack::Gap
+            && !self.ledger.is_selective()
+            && !self.sent.is_empty()
+            && !self.recovering
+        {
+            self.recovering = true;
+            self.ledger.on_loss(now, Loss::Gap);
         }
         true
     }
@@ -292,18 +315,33 @@ impl Sender {
         self.unconfirmed.len() > 4 * limits::TRANSACTIONS as usize
     }
 
-    pub(super) fn handle_notification(&mut self, now: Instant) {
-        self.ledger.on_control(now, Control::Notification);
+    #[inline]
+    fn on_life(&mut self, now: Instant) {
+        self.rest();
+        if !self.sent.is_empty() {
+            self.timer.start(now);
+        }
+    }
+
+    pub(super) fn handle_control(&mut self, now: Instant, bytes: Feedback) {
+        self.ledger.on_control(now, Control::Custom(bytes));
+        if self.ledger.flight().packets == 0 {
+            self.on_life(now);
+        }
     }
 
     #[inline]
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        Instant::earliest(self.timer.deadline(), self.paced_until)
+        Instant::earliest(
+            Instant::earliest(self.timer.deadline(), self.paced_until),
+            self.ledger.poll_timeout(),
+        )
     }
 
     /// Returns whether the retry timer has run out.
     pub(super) fn handle_timeout(&mut self, cx: &mut Context<'_>) -> Result<bool, Exhausted> {
         self.paced_until.take_if(|end| *end <= cx.now);
+        self.ledger.handle_timeout(cx.now);
         if !self.timer.poll_expired(cx.now) {
             return Ok(false);
         }
@@ -311,7 +349,7 @@ impl Sender {
         self.retries.spend()?;
         self.timer.start(cx.now);
         self.recovering = false;
-        if self.is_selective {
+        if self.ledger.is_selective() {
             self.ledger.on_silence(cx.now);
         } else {
             self.ledger.on_loss(cx.now, Loss::Timeout);

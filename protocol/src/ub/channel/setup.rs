@@ -9,7 +9,8 @@ use super::receiver::{OnGap, Receiver};
 use super::sender::Sender;
 use super::{CHECKUP, Channel, Channels, End, Ends, Transactions};
 use crate::Instant;
-use crate::congestion::LinkInfo;
+use crate::congestion::{LinkInfo, Needs, Receivers};
+use crate::delivery::Witness;
 use crate::multipath::PathId;
 use crate::ub::port::Step;
 use crate::ub::shared::Context;
@@ -75,24 +76,50 @@ impl Channel {
         step
     }
 
-    /// Takes the peer's terms. Work that waits for the channel stays.
-    fn agree(&mut self, settings: &Settings, theirs: Tpn, terms: &Terms) -> LinkInfo {
-        let Ends { route, home, .. } = &self.ends;
+    /// Takes the peer's terms. Work that waits for the channel stays. `None` if one end cannot serve
+    /// the other's congestion algorithm.
+    fn agree(
+        &mut self,
+        (settings, observers): (&Settings, &mut Receivers),
+        theirs: Tpn,
+        terms: &Terms,
+    ) -> Option<()> {
+        let (Ends { route, home, .. }, needs) = (&self.ends, settings.congestion.needs());
         let mtu = terms.mtu.min(settings.mtu).bytes();
-        let link =
-            LinkInfo::new(mtu, route.max_window.min(terms.window.into()).min(limits::WINDOW));
+        let link = link_info(settings, route, mtu, terms.window);
+        let offer = terms.offer.filter(|_| settings.tuning.extension);
+        let carries_tags = terms.tag_type == route.link.tag_type && terms.tag_type != 0;
+        if (needs.contains(Needs::FEEDBACK) && offer.is_none())
+            || ((needs.contains(Needs::TAG) || terms.tags) && !carries_tags)
+        {
+            return None;
+        }
+        let observer = match &offer {
+            Some(offer) => observers
+                .join_for(offer, (&*settings.congestion, &settings.tuning.algorithms), &link)
+                .ok()?,
+            None => observers.join(&*settings.congestion, &link),
+        };
+        self.observer = observer.map(u8::try_from).transpose().ok()?;
+        self.receiver.witness = offer.map(|_| Witness::default());
         let outbox = std::mem::take(&mut self.sender.outbox);
-        self.sender = Sender::new(settings, terms.psn, link, *home);
+        self.sender = Sender::new(settings, terms.psn, link, *home, offer.is_some());
         (self.sender.outbox, self.ends.theirs, self.ends.mtu) = (outbox, theirs, mtu);
         self.receiver.on_gap = match (terms.is_selective, terms.reorders) {
+            (true, true) if offer.is_some() => OnGap::ReportLater,
             (true, _) => OnGap::Report,
             (false, true) => OnGap::Wait,
             (false, false) => OnGap::Refuse,
         };
         self.patience = self.patience.max(terms.patience.min(MAX_HOLD));
         self.hold = self.hold.max(terms.hold.min(MAX_HOLD));
-        link
+        Some(())
     }
+}
+
+fn link_info(settings: &Settings, route: &Route, mtu: u32, their_window: u16) -> LinkInfo {
+    let window = limits::WINDOW.min(route.link.max_window.min(their_window).into());
+    settings.tuning.link(mtu, window, route.link.spread)
 }
 
 impl Channels {
@@ -108,20 +135,27 @@ impl Channels {
         .find(|tpn| !self.by_tpn.contains_key(tpn))?;
         let (settings, index) = (&self.settings, self.table.vacant_key());
         let (patience, psn) = (settings.patience(), Psn::new(self.random.draw()));
+        let (mtu, sprays) = (settings.mtu.bytes(), settings.paths.reorders());
+        let link = link_info(settings, &route, mtu, u16::MAX);
         let terms = Terms {
             psn,
             mtu: settings.mtu,
-            window: route.max_window.min(limits::WINDOW) as u16,
+            window: link.max_window as u16,
             member,
             is_selective: settings.retransmission == Retransmission::Selective,
-            reorders: settings.paths.reorders(),
+            reorders: sprays,
+            offer: settings
+                .tuning
+                .extension
+                .then(|| self.observers.offer(&*settings.congestion, &link, sprays)),
+            tag_type: route.link.tag_type,
+            tags: settings.congestion.needs().contains(Needs::TAG),
             patience,
             hold: settings.idle.saturating_add(patience).saturating_add(CHECKUP),
         };
         let message =
             Message { kind: Kind::Request(terms), source: ours, destination: Tpn(0), echo: psn };
         let home = PathId(self.eid.0[0].wrapping_add(eid.0[1]).wrapping_add(member));
-        let mtu = settings.mtu.bytes();
         self.table.insert(Box::new(Channel {
             ends: Ends { index: index as u32, ours, theirs: Tpn(0), eid, route, home, mtu },
             handshake: Some(Box::new(Handshake {
@@ -133,7 +167,7 @@ impl Channels {
                 sent_at: now,
             })),
             peer: None,
-            sender: Sender::new(settings, psn, LinkInfo::new(mtu, 1), home),
+            sender: Sender::new(settings, psn, link, home, false),
             receiver: Receiver::new(psn),
             observer: None,
             last_heard: now,
@@ -182,10 +216,7 @@ impl Channels {
     ) {
         if let Kind::Request(terms) = &message.kind {
             let refusal = match to == self.eid {
-                true => self
-                    .accept(cx.now, incoming, from, message, terms)
-                    .is_none()
-                    .then_some(Kind::Busy),
+                true => self.accept(cx, above, incoming, (from, message), terms).err(),
                 false => Some(Kind::Restarted),
             };
             cx.shared.counters.ub_setups_refused += u64::from(refusal == Some(Kind::Busy));
@@ -196,7 +227,7 @@ impl Channels {
             }
             return;
         }
-        let Some(index) = self.find(incoming, message.destination) else {
+        let Some(index) = self.find(incoming.source, message.destination) else {
             return cx.shared.counters.ub_dropped_unknown += 1;
         };
         let channel = &mut self.table[index];
@@ -208,14 +239,22 @@ impl Channels {
             (Kind::Accept(terms), Some(ours)) if cx.now - ours.sent_at > terms.patience / 2 => {}
             (Kind::Accept(terms), Some(_)) => {
                 (channel.is_new_and_ours, channel.next_checkup) = (true, cx.now + CHECKUP);
-                let link = channel.agree(&self.settings, message.source, &terms);
+                if channel
+                    .agree((&self.settings, &mut self.observers), message.source, &terms)
+                    .is_none()
+                {
+                    return self.close(cx, above, index, End::Failed(Status::AlgorithmMismatch));
+                }
                 channel.sender.outbox.say_anything();
-                self.establish(cx, index, &link);
+                self.establish(cx, index);
                 self.settle(index);
             }
             (Kind::Busy, Some(handshake)) => handshake.was_busy = true,
             (Kind::Restarted, Some(_)) => {
                 self.close(cx, above, index, End::Failed(Status::PeerRestarted))
+            }
+            (Kind::Mismatch, Some(_)) => {
+                self.close(cx, above, index, End::Failed(Status::AlgorithmMismatch))
             }
             (Kind::Reset, None)
                 if channel.ends.theirs == message.source
@@ -227,42 +266,52 @@ impl Channels {
         }
     }
 
-    /// `None` at a limit. Nothing that is established is touched, whatever the request claims.
+    /// Or says why not. Nothing that is established is touched, whatever the request claims.
     fn accept(
         &mut self,
-        now: Instant,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
         incoming: &Incoming<'_>,
-        from: Eid,
-        request: &Message,
+        (from, request): (Eid, &Message),
         terms: &Terms,
-    ) -> Option<()> {
-        let name = (incoming.source, request.source, terms.psn);
+    ) -> Result<(), Kind> {
+        let (now, name) = (cx.now, (incoming.source, request.source, terms.psn));
         let (index, is_new) = match self.half_open.get(&name) {
             Some(&index) => (index, false),
-            None if self.half_open.len() >= limits::HALF_OPEN as usize => return None,
-            None => (self.create(now, from, incoming.route_back()?, terms.member)?, true),
+            None if self.half_open.len() >= limits::HALF_OPEN as usize => return Err(Kind::Busy),
+            None => {
+                let created = incoming
+                    .route_back()
+                    .and_then(|route| self.create(now, from, route, terms.member));
+                (created.ok_or(Kind::Busy)?, true)
+            }
         };
         let is_due = is_new || self.may_answer_stranger(now);
         let channel = &mut self.table[index as usize];
         if is_new {
+            if channel.agree((&self.settings, &mut self.observers), request.source, terms).is_none()
+            {
+                self.close(cx, above, index as usize, End::Idle);
+                return Err(Kind::Mismatch);
+            }
             self.half_open.insert(name, index);
-            channel.agree(&self.settings, request.source, terms);
         }
         channel.last_heard = now;
-        let handshake = channel.handshake.as_mut()?;
-        let (kind, source) = (Kind::Accept(handshake.terms), channel.ends.ours);
-        handshake.message = Message { kind, source, destination: request.source, echo: terms.psn };
-        handshake.is_due |= is_due;
+        if let Some(handshake) = &mut channel.handshake {
+            let (kind, source) = (Kind::Accept(handshake.terms), channel.ends.ours);
+            handshake.message =
+                Message { kind, source, destination: request.source, echo: terms.psn };
+            handshake.is_due |= is_due;
+        }
         self.settle(index as usize);
-        Some(())
+        Ok(())
     }
 
     /// The first data packet has come for a half-open channel. `None` at the limit of peers.
     pub(super) fn confirm(&mut self, cx: &mut Context<'_>, index: usize) -> Option<()> {
         let channel = &self.table[index];
         let Ends { eid, ref route, mtu, .. } = channel.ends;
-        let (member, link) =
-            (channel.handshake.as_ref()?.terms.member, LinkInfo::new(mtu, route.max_window));
+        let member = channel.handshake.as_ref()?.terms.member;
         let id = cx.shared.peers.join(eid, route, Mtu::new(mtu)?, self.settings.channels).ok()?;
         self.half_open.remove(&channel.request_name()?);
         self.table[index].peer = Some(id);
@@ -274,14 +323,14 @@ impl Channels {
         {
             *place = Some(index as u32);
         }
-        self.establish(cx, index, &link);
+        self.establish(cx, index);
         Some(())
     }
 
-    fn establish(&mut self, cx: &mut Context<'_>, index: usize, link: &LinkInfo) {
+    fn establish(&mut self, cx: &mut Context<'_>, index: usize) {
         let channel = &mut self.table[index];
         (channel.handshake, channel.last_heard) = (None, cx.now);
-        channel.observer = self.observers.join(&*self.settings.congestion, link);
+
         cx.shared.counters.ub_channels_opened += 1;
     }
 
@@ -330,6 +379,7 @@ impl Channels {
                 route: &route,
                 path: PathId(message.echo.get() as u8),
                 traffic_class: 0,
+                tag: None,
                 header,
                 payload: bytes[..].into(),
             };

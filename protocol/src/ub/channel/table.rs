@@ -1,6 +1,7 @@
 //! All channels of a device: whose packet this is, and whose turn.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -8,18 +9,14 @@ use slab::Slab;
 use super::setup::{Notice, RequestName};
 use super::{Channel, End, Transactions};
 use crate::Instant;
-use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
+use crate::congestion::{Arrival, Feedback, FlowId, Receivers};
 use crate::delivery::Standing;
-use crate::memory::{Memory, Source};
+use crate::memory::Memory;
 use crate::schedule::{RoundRobin, Timers};
 use crate::ub::port::Step;
 use crate::ub::shared::{Context, Random};
 use crate::ub::{AccessId, Eid, Incoming, JettyId, Outlet, Settings, Status};
-use crate::wire::ip::ECN_MARKED;
 use crate::wire::ub::{Header, Rtph, Tpn};
-
-/// The ECN field of a CNP that tells of light congestion.
-const LIGHT: u8 = 1;
 
 pub(in crate::ub) struct Channels {
     pub(in crate::ub) eid: Eid,
@@ -89,9 +86,9 @@ impl Channels {
 
     /// The channel with our number `tpn`, if the packet is from its peer's address.
     #[inline]
-    pub(super) fn find(&self, incoming: &Incoming<'_>, tpn: Tpn) -> Option<usize> {
+    pub(super) fn find(&self, source: IpAddr, tpn: Tpn) -> Option<usize> {
         let index = *self.by_tpn.get(&tpn)? as usize;
-        (self.table[index].ends.route.envelope.addresses().1 == incoming.source).then_some(index)
+        (self.table[index].ends.route.envelope.addresses().1 == source).then_some(index)
     }
 
     /// Takes a packet with an RTPH.
@@ -105,7 +102,7 @@ impl Channels {
         rtph: &Rtph,
     ) {
         let is_data = matches!(incoming.packet.header, Header::Reliable { .. });
-        let index = self.find(incoming, rtph.destination);
+        let index = self.find(incoming.source, rtph.destination);
         let Some(index) = index.filter(|&index| self.table[index].ends.theirs == rtph.source)
         else {
             cx.shared.counters.ub_dropped_unknown += 1;
@@ -124,16 +121,31 @@ impl Channels {
             }
         }
         let channel = &mut self.table[index];
-        let marked = incoming.traffic_class & ECN_MARKED == ECN_MARKED;
+        let (marked, payload) = (incoming.is_marked(), incoming.packet.payload);
         cx.shared.counters.ub_ecn_marked += u64::from(marked);
+        cx.shared.counters.ub_tagged += u64::from(incoming.tag.is_some());
         if let Some(observer) = channel.observer.filter(|_| is_data) {
-            let bytes = incoming.packet.payload.len() as u32;
-            let arrival = Arrival { bytes, marked, feedback: Feedback::default() };
-            self.observers.get(observer).on_data(cx.now, FlowId(index as u32), &arrival);
+            let feedback = incoming.tag.map(|tag| Feedback::from_tag(tag.cci)).unwrap_or_default();
+            let arrival = Arrival { bytes: payload.len() as u32, marked, feedback };
+            self.observers.get(observer.into()).on_data(cx.now, FlowId(index as u32), &arrival);
         }
-        match channel.handle_packet(cx, above, memory, incoming.packet) {
-            Ok(()) => self.settle(index),
-            Err(end) => self.close(cx, above, index, end),
+        if matches!(incoming.packet.header, Header::Extension { .. }) {
+            channel.handle_message(cx.now, &mut self.observers, payload.head());
+        } else if let Err(end) = channel.handle_packet(cx, above, memory, incoming) {
+            return self.close(cx, above, index, end);
+        }
+        self.settle(index);
+    }
+
+    pub(in crate::ub) fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
+        let Some(index) = self.find(source, rtph.destination) else { return };
+        let channel = &mut self.table[index];
+        if channel.ends.theirs == rtph.source && channel.handshake.is_none() {
+            channel.receiver.on_trim(rtph.psn);
+            if let Some(observer) = channel.observer {
+                self.observers.get(observer.into()).on_trim(now, FlowId(index as u32));
+            }
+            self.settle(index);
         }
     }
 
@@ -144,6 +156,7 @@ impl Channels {
 
     #[inline]
     pub(in crate::ub) fn handle_timeout(&mut self, cx: &mut Context<'_>, above: &mut Transactions) {
+        self.observers.handle_timeout(cx.now);
         while let Some(index) = self.timers.pop_due(cx.now) {
             match self
                 .table
@@ -164,7 +177,7 @@ impl Channels {
 
     #[inline]
     pub(in crate::ub) fn has_replies(&self) -> bool {
-        !self.replying.is_empty() || !self.notices.is_empty()
+        !self.replying.is_empty() || self.observers.is_due || !self.notices.is_empty()
     }
 
     pub(in crate::ub) fn owes_peers(&self) -> bool {
@@ -232,20 +245,16 @@ impl Channels {
             let Some(index) = self.replying.pop_front() else { break };
             if let Some(channel) = self.table.get_mut(index) {
                 channel.is_replying = false;
-                sent += channel.poll_replies(cx, above, outlet);
+                sent += channel.poll_replies(cx, above, &mut self.observers, outlet);
                 self.settle(index);
             }
         }
         while let Some((flow, control)) = self.observers.poll_control(cx.now) {
-            if let Some(channel) =
-                self.table.get(flow.0 as usize).filter(|_| control == Control::Notification)
-            {
-                let header =
-                    Header::Notification { rtph: channel.ends.rtph(0, 0), severity: LIGHT };
-                sent += usize::from(
-                    channel.ends.send(outlet, header, Source::default()) != Step::Blocked,
-                );
-            }
+            let step = self
+                .table
+                .get(flow.0 as usize)
+                .map(|channel| channel.send_control(control, outlet));
+            sent += usize::from(matches!(step, Some(Step::Sent(_))));
         }
         sent
     }
@@ -282,7 +291,7 @@ impl Channels {
             self.half_open.remove(&name);
         }
         if let Some(observer) = channel.observer {
-            self.observers.get(observer).on_close(FlowId(index as u32));
+            self.observers.get(observer.into()).on_close(FlowId(index as u32));
         }
         channel.receiver.close(cx, above);
         let Some(id) = channel.peer else { return };

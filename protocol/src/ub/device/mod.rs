@@ -45,9 +45,9 @@ impl Device {
                 "Unified Bus needs a channel per peer, a timeout, and an MTU from 1024",
             ));
         }
-        if settings.congestion.needs().contains(Needs::FEEDBACK) {
+        if settings.congestion.needs().contains(Needs::FEEDBACK) && !settings.tuning.extension {
             return Err(Error::Argument(
-                "the congestion algorithm needs feedback that channels do not carry; choose another",
+                "the congestion algorithm needs the extension between anyrdma ends, which is off here; turn it on, or choose another",
             ));
         }
         let mut random = Random { secret, drawn: 0 };
@@ -242,7 +242,7 @@ impl Device {
         let peer = self.shared.peers.get(peer)?;
         let channels =
             peer.members.iter().filter(|&&member| self.channels.takes_work(now, member)).count();
-        Ok(PeerStatus { link: peer.route.link, mtu: peer.mtu, channels })
+        Ok(PeerStatus { link: peer.route.link.id, mtu: peer.mtu, channels })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Work, packets and time, in and out of a device.
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
 
 use super::{Device, UNKNOWN_JETTY};
 use crate::Instant;
@@ -12,7 +13,7 @@ use crate::ub::{
     PeerId, Request, Status, Verb,
 };
 use crate::wire::ub::setup::Message;
-use crate::wire::ub::{Header, Transaction};
+use crate::wire::ub::{Header, Rtph, Transaction};
 
 impl Device {
     /// Posts a request. Returns whether it is the jetty's only unfinished one, in which case no
@@ -144,6 +145,13 @@ impl Device {
             }
             _ => cx.shared.counters.ub_dropped_unknown += 1,
         }
+    }
+
+    /// Takes the RTPH of a [trimmed](crate::wire::ub::trimmed) packet. No ICRC vouches for it, so
+    /// all that it can cause is a retransmission.
+    pub fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
+        self.shared.counters.ub_trimmed += 1;
+        self.channels.handle_trimmed(now, source, rtph);
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout) next. It may turn out to be early.

@@ -238,6 +238,7 @@ impl SendQueue {
         let transaction = wire::Transaction::Request(request);
         let sent = payload.and_then(|payload| {
             outlet.send(&Transmit {
+                tag: None,
                 route: &peer.route,
                 path: PathId(self.id.0 as u8),
                 traffic_class: 0,

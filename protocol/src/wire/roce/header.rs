@@ -122,6 +122,8 @@ pub enum Operation {
     },
     AtomicWrite(Reth),
     CongestionNotification,
+    /// Its payload is an [`extension::Message`](crate::wire::extension::Message).
+    Extension,
 }
 
 /// All transport headers of a packet.
@@ -198,6 +200,7 @@ impl Operation {
                 | Self::Datagram { .. }
                 | Self::ReadResponse { .. }
                 | Self::AtomicWrite(_)
+                | Self::Extension
         )
     }
 
@@ -237,6 +240,7 @@ impl Operation {
             Self::Flush { .. } => code::FLUSH,
             Self::AtomicWrite(_) => code::ATOMIC_WRITE,
             Self::CongestionNotification => return Opcode::CNP,
+            Self::Extension => return Opcode::EXTENSION,
         };
         Opcode(service as u8 | code)
     }
@@ -255,6 +259,9 @@ impl Operation {
         if opcode == Opcode::CNP {
             reader.take::<CNP_RESERVED>()?;
             return Ok(Self::CongestionNotification);
+        }
+        if opcode == Opcode::EXTENSION {
+            return Ok(Self::Extension);
         }
         let service = opcode.service().ok_or(Malformed::Opcode)?;
         let code = opcode.code();
@@ -342,6 +349,7 @@ impl Operation {
                 writer.reth(target);
             }
             Self::CongestionNotification => writer.put([0; CNP_RESERVED]),
+            Self::Extension => {}
         }
     }
 }

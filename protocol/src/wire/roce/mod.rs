@@ -13,7 +13,7 @@ pub use header::{Bth, Deth, Header, Operation, Reth};
 pub use super::reframe::Reframer;
 pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
-pub use packet::{Outgoing, Packet, has_valid_icrc};
+pub use packet::{Outgoing, Packet, has_valid_icrc, trimmed};
 
 /// The UDP destination port, in both directions.
 pub const PORT: u16 = 4791;

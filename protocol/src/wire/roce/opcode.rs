@@ -107,9 +107,16 @@ operations! {
 impl Opcode {
     /// A congestion notification, which belongs to no service.
     pub const CNP: Self = Self(0x81);
+    /// Our own, from the range that is left to vendors. A standard peer drops it in silence.
+    pub const EXTENSION: Self = Self(0xDA);
 
     pub(super) const fn code(self) -> u8 {
         self.0 & 0x1F
+    }
+
+    /// Whether an RC responder sends it.
+    pub const fn is_response(self) -> bool {
+        matches!(self.0, code::READ_RESPONSE_FIRST..=code::ATOMIC_ACKNOWLEDGE)
     }
 
     /// The service, if it is one of ours and has this operation.
@@ -129,6 +136,7 @@ impl fmt::Display for Opcode {
         match (self.service(), operation_name(self.code())) {
             (Some(service), Some(name)) => write!(f, "{service}_{name}"),
             _ if *self == Self::CNP => f.write_str("CNP"),
+            _ if *self == Self::EXTENSION => f.write_str("EXTENSION"),
             _ => write!(f, "UNKNOWN_{:#04x}", self.0),
         }
     }

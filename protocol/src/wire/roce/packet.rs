@@ -1,6 +1,6 @@
 //! Whole packets, from and to frames.
 
-use super::Header;
+use super::{Bth, Header};
 use crate::wire::ip::Datagram;
 use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
 use crate::wire::{Chunks, Malformed};
@@ -35,6 +35,11 @@ impl<'a> Packet<'a> {
 #[inline]
 pub fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
     Seal::ROCE.holds(datagram)
+}
+
+/// The base header of a [trimmed](Datagram::is_trimmed) packet.
+pub fn trimmed(datagram: &Datagram<'_>) -> Option<Bth> {
+    datagram.payload.head().first_chunk().filter(|_| datagram.is_trimmed()).map(Bth::parse)
 }
 
 /// A packet on its way into a frame.

@@ -1,7 +1,6 @@
 //! Unified Bus packets: `RTPH or UTPH | [UPIH, EIDH] | BTAH or ATAH | extensions | payload | pad |
 //! ICRC` in UDP. Sections are those of the UB Base Specification 2.0.
 
-mod fields;
 mod opcode;
 mod packet;
 pub mod setup;
@@ -9,7 +8,7 @@ mod transaction;
 mod transport;
 
 pub use opcode::Opcode;
-pub use packet::{Outgoing, Packet, has_valid_icrc};
+pub use packet::{Outgoing, Packet, has_valid_icrc, trimmed};
 pub use transaction::{
     Answer, Immediate, Initiator, Notify, Order, Range, Request, Target, Transaction, Verdict,
 };

@@ -1,7 +1,7 @@
 //! Whole packets, from and to frames.
 
-use super::Header;
-use super::fields::Reader;
+use super::{Header, Rtph};
+use crate::wire::fields::Reader;
 use crate::wire::ip::Datagram;
 use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
 use crate::wire::{Chunks, Malformed};
@@ -24,7 +24,14 @@ impl<'a> Packet<'a> {
         let (header, pad) = Header::parse(&mut reader)?;
         let header_len = bytes.head().len() - reader.0.len();
         let padded = bytes.len().checked_sub(header_len + ICRC_LEN).ok_or(Malformed::Truncated)?;
-        if padded % 4 != 0 || padded < pad || (padded > 0 && header.transaction().is_none()) {
+        if padded % 4 != 0
+            || padded < pad
+            || (padded > 0
+                && matches!(
+                    header,
+                    Header::Reliable { transaction: None, .. } | Header::Notification { .. }
+                ))
+        {
             return Err(Malformed::Payload);
         }
         Ok(Self { header, payload: bytes.slice(header_len..header_len + padded - pad) })
@@ -35,6 +42,11 @@ impl<'a> Packet<'a> {
 #[inline]
 pub fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
     Seal::UB.holds(datagram)
+}
+
+/// The RTPH of a [trimmed](Datagram::is_trimmed) data packet.
+pub fn trimmed(datagram: &Datagram<'_>) -> Option<Rtph> {
+    Rtph::of_data(&mut Reader(datagram.payload.head())).filter(|_| datagram.is_trimmed())
 }
 
 /// A packet on its way into a frame.

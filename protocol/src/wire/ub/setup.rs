@@ -5,9 +5,10 @@
 
 use std::time::Duration;
 
-use super::fields::{Reader, Writer, flag, get, put};
 use super::{Eid, Header, Opcode, Request, Target, Tpn, Transaction};
 use crate::wire::Malformed;
+use crate::wire::extension::Offer;
+use crate::wire::fields::{Reader, Writer, flag, get, put};
 use crate::wire::roce::{Mtu, Psn};
 
 /// The jetty that takes these messages.
@@ -40,6 +41,8 @@ pub enum Kind {
     Restarted,
     /// The data packet was for a channel that does not exist.
     Reset,
+    /// One end cannot serve the other's congestion algorithm.
+    Mismatch,
 }
 
 /// What each end declares.
@@ -62,11 +65,17 @@ pub struct Terms {
     pub patience: Duration,
     /// For how long a silent channel must be kept.
     pub hold: Duration,
+    /// How it sends, if it has the extension.
+    pub offer: Option<Offer>,
+    /// The EtherType of the tags that it takes, or 0 for none.
+    pub tag_type: u16,
+    /// Whether it sends such tags.
+    pub tags: bool,
 }
 
 impl Message {
     /// The bytes of the payload.
-    pub const LEN: usize = 36;
+    pub const LEN: usize = 72;
 
     /// The headers that carry a message between two entities.
     pub fn header(from: Eid, to: Eid) -> Header {
@@ -102,6 +111,7 @@ impl Message {
             3 => Kind::Busy,
             4 => Kind::Restarted,
             5 => Kind::Reset,
+            6 => Kind::Mismatch,
             _ => return Err(Malformed::Opcode),
         };
         let [source, destination] = [first, destination].map(|word| Tpn(get(word, 0, 24)));
@@ -118,6 +128,7 @@ impl Message {
             Kind::Busy => (3, None),
             Kind::Restarted => (4, None),
             Kind::Reset => (5, None),
+            Kind::Mismatch => (6, None),
         };
         Writer::bytes(out, &MAGIC);
         out.u32(put(code, 24, 8) | put(self.source.0, 0, 24));
@@ -131,7 +142,8 @@ impl Message {
 impl Terms {
     fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         let (psn, sizes, flags) = (reader.u32()?, reader.u32()?, reader.u32()?);
-        let mut millis = || reader.u32().map(|millis| Duration::from_millis(millis.into()));
+        let [patience, hold] =
+            [reader.u32()?, reader.u32()?].map(|millis| Duration::from_millis(millis.into()));
         Ok(Self {
             psn: Psn::new(psn),
             // Offsets count KiB, so nothing smaller will do.
@@ -142,17 +154,23 @@ impl Terms {
             member: get(flags, 24, 8) as u8,
             is_selective: flag(flags, 0),
             reorders: flag(flags, 1),
-            patience: millis()?,
-            hold: millis()?,
+            patience,
+            hold,
+            offer: reader.optional(flag(flags, 2), Offer::parse)?,
+            tag_type: get(flags, 8, 16) as u16,
+            tags: flag(flags, 3),
         })
     }
 
     fn emit(&self, out: &mut impl Writer) {
         out.u32(self.psn.get());
         out.u32(put(self.mtu.bytes(), 16, 16) | u32::from(self.window));
-        out.u32(put(self.member, 24, 8) | put(self.reorders, 1, 1) | put(self.is_selective, 0, 1));
+        let flags = [self.tags, self.offer.is_some(), self.reorders, self.is_selective];
+        let flags = flags.into_iter().fold(0, |bits, flag| bits << 1 | u32::from(flag));
+        out.u32(put(self.member, 24, 8) | put(self.tag_type, 8, 16) | flags);
         for time in [self.patience, self.hold] {
             out.u32(time.as_millis().try_into().unwrap_or(u32::MAX));
         }
+        self.offer.iter().for_each(|offer| offer.emit(out));
     }
 }

@@ -1,8 +1,8 @@
 //! The transaction layer's headers: BTAH, ATAH and their extensions (section 7.2).
 
 use super::Opcode;
-use super::fields::{Reader, Writer, flag, get, put};
 use crate::wire::Malformed;
+use crate::wire::fields::{Reader, Writer, flag, get, put};
 
 /// Jetty IDs and token IDs have this many bits.
 const ID_BITS: u32 = 20;

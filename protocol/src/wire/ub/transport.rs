@@ -3,8 +3,9 @@
 use std::fmt;
 
 use super::Transaction;
-use super::fields::{Length, Reader, Writer, flag, get, put};
 use crate::wire::Malformed;
+use crate::wire::extension::Report;
+use crate::wire::fields::{Length, Reader, Writer, flag, get, put};
 use crate::wire::roce::Psn;
 
 const UNRELIABLE: u8 = 0;
@@ -14,6 +15,8 @@ const TPACK_CC: u8 = 3;
 const TPSACK: u8 = 5;
 const TPSACK_CC: u8 = 6;
 const CNP: u8 = 8;
+/// A reserved one, which only a peer that has agreed to it is sent.
+const EXTENSION: u8 = 0x7A;
 /// The NLP that puts a UPIH and an EIDH before the transaction headers.
 const WITH_EIDS: u32 = 1;
 
@@ -53,6 +56,24 @@ pub struct Rtph {
     pub msn: u32,
 }
 
+impl Rtph {
+    #[inline]
+    fn from_words([first, second, third, fourth]: [u32; 4]) -> Self {
+        Self {
+            source: Tpn(get(first, 0, 16) << 8 | get(second, 24, 8)),
+            destination: Tpn(get(second, 0, 24)),
+            psn: Psn::new(third),
+            msn: get(fourth, 0, 24),
+        }
+    }
+
+    pub(super) fn of_data(reader: &mut Reader<'_>) -> Option<Self> {
+        let words =
+            [reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?];
+        (get(words[0], 24, 7) as u8 == RELIABLE).then(|| Self::from_words(words))
+    }
+}
+
 /// Which packets have come, from a TPSACK's own PSN on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bitmap {
@@ -84,7 +105,7 @@ impl Bitmap {
 
     /// The bits that are set, in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
-        (0..8 * self.as_bytes().len()).filter(|bit| self.bytes[bit / 8] >> (bit % 8) & 1 == 1)
+        Report { bitmap: self.as_bytes(), ..Report::default() }.early().map(|bit| bit as usize)
     }
 
     fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
@@ -120,10 +141,12 @@ pub enum Header {
     Unreliable { eids: Option<(Eid, Eid)>, transaction: Transaction },
     /// A packet of an operation. One without a transaction is a dummy, and only fills its PSN.
     Reliable { rtph: Rtph, is_last: bool, wants_ack: bool, transaction: Option<Transaction> },
-    /// An acknowledgement, with any CETPH.
+    /// An acknowledgement, with any CETPH. Its payload, if it has one, is the extension's report.
     Ack { rtph: Rtph, ack: Ack, congestion: Option<[u8; 8]> },
     /// A CNP, with its ECN field.
     Notification { rtph: Rtph, severity: u8 },
+    /// Its payload is an [`extension::Message`](crate::wire::extension::Message).
+    Extension { rtph: Rtph },
 }
 
 impl Header {
@@ -138,6 +161,7 @@ impl Header {
             Self::Ack { congestion: None, .. } => TPACK,
             Self::Ack { .. } => TPACK_CC,
             Self::Notification { .. } => CNP,
+            Self::Extension { .. } => EXTENSION,
         }
     }
 
@@ -148,7 +172,8 @@ impl Header {
             Self::Unreliable { .. } => None,
             Self::Reliable { rtph, .. }
             | Self::Ack { rtph, .. }
-            | Self::Notification { rtph, .. } => Some(rtph),
+            | Self::Notification { rtph, .. }
+            | Self::Extension { rtph } => Some(rtph),
         }
     }
 
@@ -180,12 +205,7 @@ impl Header {
         if get(first, 22, 2) != 0 {
             return Err(Malformed::Version);
         }
-        let rtph = Rtph {
-            source: Tpn(get(first, 0, 16) << 8 | get(second, 24, 8)),
-            destination: Tpn(get(second, 0, 24)),
-            psn: Psn::new(third),
-            msn: get(fourth, 0, 24),
-        };
+        let rtph = Rtph::from_words([first, second, third, fourth]);
         let header = match opcode {
             UNRELIABLE | RELIABLE if next > WITH_EIDS => return Err(Malformed::Opcode),
             UNRELIABLE => Self::Unreliable {
@@ -213,14 +233,16 @@ impl Header {
                 };
                 Self::Ack { rtph, ack, congestion }
             }
+            EXTENSION => Self::Extension { rtph },
             CNP => Self::Notification { rtph, severity: reader.bytes::<16>()?[0] >> 6 },
             _ => return Err(Malformed::Opcode),
         };
         Ok((header, pad as usize))
     }
 
+    /// The bytes that the headers take on the wire.
     #[inline]
-    pub(super) fn wire_len(&self) -> usize {
+    pub fn wire_len(&self) -> usize {
         let mut len = Length::default();
         self.emit(&mut len, 0);
         len.0

@@ -151,7 +151,12 @@ impl QueuePair {
     }
 
     fn modify(&self, transition: Transition) -> Result<()> {
-        Ok(self.handle.with(|engine| engine.device.modify_qp(self.address.qpn, transition))?)
+        Ok(self.handle.with(|engine| {
+            engine
+                .device
+                .modify_qp(self.address.qpn, transition)
+                .map(|()| engine.hand_over_leftovers())
+        })?)
     }
 
     /// `psn` is that of our first request.
@@ -160,6 +165,7 @@ impl QueuePair {
         let peer = route.map(|route| Peer { route: route.id, ip: theirs.ip, qpn: theirs.qpn });
         let mut receive = ReceiveSettings::new(peer, theirs.mtu.min(self.address.mtu), theirs.psn);
         receive.max_window = route.map(|route| route.max_window);
+        receive.spread = route.map(|route| route.spread).unwrap_or_default();
         (receive.max_reads, receive.rnr_delay, receive.traffic_class) =
             (options.max_reads, options.rnr_delay, options.traffic_class);
         let mut send = SendSettings::new(psn);
@@ -303,7 +309,7 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         self.handle.release(|engine| {
-            engine.settle_debts(self.address.qpn);
+            engine.settle_debts(Some(self.address.qpn));
             let destroyed = engine.device.destroy_qp(self.address.qpn);
             debug_assert!(destroyed.is_ok(), "only this handle destroys it");
         });

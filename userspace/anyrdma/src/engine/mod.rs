@@ -243,8 +243,10 @@ impl Engine {
         Round { received, sent }
     }
 
-    /// Sends the ACK that a queue pair owes, and the responses ahead of it, before it goes.
-    pub(crate) fn settle_debts(&mut self, qpn: Qpn) {
+    /// Sends the posts that wait, and the ACK and the responses that a queue pair owes before it goes.
+    pub(crate) fn settle_debts(&mut self, closing: Option<Qpn>) {
+        let Some(qpn) = closing else { return self.settle_while(|_| false) };
+        self.device.hurry(Some(qpn));
         self.settle_while(|engine| engine.device.owes_peer(qpn));
     }
 
@@ -257,6 +259,7 @@ impl Engine {
     /// stops, so as not to take along what it reads for other processes.
     fn say_goodbye(&mut self) {
         self.is_closing = true;
+        self.device.hurry(None);
         self.settle_while(|Self { device, .. }| device.has_responses() || device.has_replies());
         self.settle_ub();
         if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {

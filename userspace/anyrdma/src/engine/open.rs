@@ -28,8 +28,14 @@ impl Engine {
             links.push(Box::new(xdp));
         }
         let is_secondary = !links.is_empty();
-        let setup =
-            Setup { interface: interface.index, mtu, buffer: config.socket_buffer, is_secondary };
+        let setup = Setup {
+            interface: interface.index,
+            mtu,
+            buffer: config.socket_buffer,
+            chunk: config.chunk,
+            source_ports: config.source_ports,
+            is_secondary,
+        };
         let switchboard = match share.and_then(|share| open_udp(share, &slot, &setup)) {
             Ok((udp, switchboard)) => {
                 links.push(Box::new(udp));
@@ -54,7 +60,7 @@ impl Engine {
         let intake = Intake {
             slot: slot.number,
             addresses: addresses.clone(),
-            max_windows: links.iter().map(|link| link.max_window()).collect(),
+            links: link::describe(&links),
             strays: VecDeque::new(),
         };
         let links = Links::new(links, intake, capture.unwrap_or_default());
@@ -69,7 +75,8 @@ impl Engine {
             Ok((watch, poll))
         });
         let (watch, poll) = watch.map_err(Error::system("watch the links"))?;
-        let device = Device::new(slot.number, links.max_window());
+        let mut device = Device::new(slot.number, links.max_window());
+        device.tune(config.tuning(interface.speed));
         Ok((Self::new(device, links, slot, switchboard, watch), poll))
     }
 }

@@ -158,7 +158,12 @@ impl Runtime {
 
     pub(crate) fn ub_route(&self, hosts: (IpAddr, IpAddr), mtu: Mtu) -> Result<ub::Route> {
         let (link, envelope) = self.way(hosts, mtu)?;
+        self.check_tags(link)?;
         self.with(|engine| engine.links.ub_route(link, envelope)).ok_or(Error::UbPort)
+    }
+
+    fn check_tags(&self, link: LinkKind) -> Result<()> {
+        if link == LinkKind::Udp { self.config.check_for_udp() } else { Ok(()) }
     }
 
     /// Starts Unified Bus unless it runs, and returns its EID and its MTU.
@@ -172,11 +177,12 @@ impl Runtime {
                 "Unified Bus needs a path MTU from 1024; leave the mtu setting at that or more, and give {name} an MTU from {needed}"
             )));
         };
-        let mut settings = ub::Settings::new(
-            mtu,
-            config.algorithms.build(&config.cc)?,
-            config.path_policies.build(&config.paths)?,
-        );
+        self.check_tags(self.link)?;
+        // Otherwise the specification leaves every loss of a sprayed packet to the timer.
+        let may_spray = config.extension && config.ub_retransmit == ub::Retransmission::Selective;
+        let paths = config.path_policies.build(if may_spray { &config.paths } else { "single" })?;
+        let mut settings = ub::Settings::new(mtu, config.algorithms.build(&config.cc)?, paths);
+        settings.tuning = config.tuning(self.interface.speed);
         (settings.channels, settings.retransmission) = (config.ub_channels, config.ub_retransmit);
         let secret = crate::raw::random::<16>()?.map(|word| word as u8);
         self.with(|engine| {

@@ -11,7 +11,7 @@ use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
 };
 
-use super::{Netlink, channels, route};
+use super::{Netlink, ethtool, route};
 use crate::{Error, Result};
 
 /// An interface, as it was when it was looked up.
@@ -25,6 +25,8 @@ pub(crate) struct Interface {
     pub(crate) addresses: Vec<IpAddr>,
     /// Those in use, or all that are allocated if the driver cannot say.
     pub(crate) receive_queues: u32,
+    /// In bits per second.
+    pub(crate) speed: Option<u64>,
     pub(crate) is_ethernet: bool,
     pub(crate) is_veth: bool,
     pub(crate) has_xdp_program: bool,
@@ -64,9 +66,9 @@ impl Interface {
         if let Some(problem) = chosen.problem() {
             return Err(Error::interface(&chosen.name, problem));
         }
-        let receive_queues =
-            channels::receive_queues(netlink, &chosen.name).unwrap_or(chosen.receive_queues.max(1));
-        Ok(Self { receive_queues, ..chosen.clone() })
+        let receive_queues = ethtool::receive_queues(&*netlink, &chosen.name)
+            .unwrap_or(chosen.receive_queues.max(1));
+        Ok(Self { receive_queues, speed: ethtool::speed(netlink, &chosen.name), ..chosen.clone() })
     }
 
     /// The path MTU: `wanted` if the interface carries it, and by default the largest that it does.

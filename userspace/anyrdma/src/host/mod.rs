@@ -1,6 +1,6 @@
 //! What the kernel knows: interfaces, routes and neighbours.
 
-mod channels;
+mod ethtool;
 mod interface;
 mod netlink;
 mod route;

@@ -20,8 +20,7 @@ const MAX_STRAYS: usize = 4096;
 pub(crate) struct Intake {
     pub(crate) slot: u8,
     pub(crate) addresses: Vec<IpAddr>,
-    /// By link.
-    pub(crate) max_windows: Vec<u32>,
+    pub(crate) links: Vec<ub::Link>,
     /// Intact frames for queue pair 1 or another process, which the background thread sorts.
     pub(crate) strays: VecDeque<Vec<u8>>,
 }
@@ -85,6 +84,9 @@ impl Inlet<'_> {
     #[inline]
     fn deliver_ub(&mut self, head: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
         let Some(ub) = &mut self.ub else { return self.counters.dropped_unsupported += 1 };
+        if !is_intact && let Some(rtph) = wire::ub::trimmed(datagram) {
+            return ub.handle_trimmed(self.now, datagram.source, &rtph);
+        }
         match &wire::ub::Packet::parse(datagram) {
             Ok(_) if !is_intact => self.counters.dropped_bad_icrc += 1,
             Ok(packet) if packet.header.slot() != self.intake.slot => {
@@ -92,10 +94,8 @@ impl Inlet<'_> {
             }
             Ok(packet) => {
                 let macs = head.as_chunks().0.first_chunk().copied().unwrap_or_default();
-                let (link, max_window) =
-                    (self.link, self.intake.max_windows[usize::from(self.link)]);
-                let incoming =
-                    ub::Incoming::new(datagram, packet, WayBack { link, max_window, macs });
+                let link = self.intake.links[usize::from(self.link)];
+                let incoming = ub::Incoming::new(datagram, packet, WayBack { link, macs });
                 ub.handle_packet(self.now, self.device.regions(), &incoming, &mut HostMemory);
             }
             Err(_) => self.counters.dropped_malformed += 1,
@@ -121,6 +121,9 @@ impl Inlet<'_> {
         packet: Result<Packet<'_>, Malformed>,
         is_intact: bool,
     ) {
+        if !is_intact && let Some(bth) = roce::trimmed(datagram) {
+            return self.device.handle_trimmed(self.now, datagram.source, &bth);
+        }
         match packet {
             Ok(packet) if is_intact => self.device.handle_packet(
                 self.now,

@@ -11,6 +11,7 @@ use std::fmt;
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::Instant;
+use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
@@ -37,6 +38,13 @@ pub(crate) trait Link: Send {
 
     /// The most packets that a peer like us can be sent at once without loss.
     fn max_window(&self) -> u32;
+
+    fn spread(&self) -> Spread;
+
+    /// The EtherType of the tags that it carries, or 0 if it does not build whole frames.
+    fn tag_type(&self) -> u16 {
+        0
+    }
 
     /// Whether it can receive Unified Bus.
     fn carries_ub(&self) -> bool {
@@ -71,6 +79,17 @@ pub(crate) trait Link: Send {
 
     /// Adds the link's own counts to `counters`.
     fn count(&self, counters: &mut LinkCounters);
+}
+
+/// What Unified Bus knows of each of an engine's links.
+pub(crate) fn describe(links: &[Box<dyn Link>]) -> Vec<anyrdma_protocol::ub::Link> {
+    let described = links.iter().zip(0..).map(|(link, id)| anyrdma_protocol::ub::Link {
+        id,
+        max_window: link.max_window().try_into().unwrap_or(u16::MAX),
+        spread: link.spread(),
+        tag_type: link.tag_type(),
+    });
+    described.collect()
 }
 
 /// The link that carries a connection.

@@ -41,9 +41,12 @@ impl Packet<'_> {
                     frame_len,
                 }
             }
-            Self::Ub(&ub::Transmit { path, traffic_class, ref header, ref payload, .. }) => {
-                let frame_len =
-                    wire::ub::Outgoing::new(envelope, header, payload.len()).frame_len();
+            Self::Ub(&ub::Transmit {
+                path, traffic_class, tag, ref header, ref payload, ..
+            }) => {
+                let frame_len = wire::ub::Outgoing::new(envelope, header, payload.len())
+                    .with_tag(tag)
+                    .frame_len();
                 Outline {
                     port: wire::ub::PORT,
                     slot: header.slot(),
@@ -73,6 +76,7 @@ impl Packet<'_> {
                 .with_ip_id(ip_id)
                 .emit(frame, marking, read),
             Self::Ub(packet) => wire::ub::Outgoing::new(envelope, &packet.header, len)
+                .with_tag(packet.tag)
                 .with_ip_id(ip_id)
                 .emit(frame, marking, read),
         }

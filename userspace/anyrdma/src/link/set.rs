@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::Instant;
+use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
 use anyrdma_protocol::ub;
@@ -25,6 +26,8 @@ pub struct Route {
     pub id: RouteId,
     /// The most packets to keep in flight on it.
     pub max_window: u32,
+    /// How finely its link spreads packets.
+    pub spread: Spread,
 }
 
 struct Entry {
@@ -61,9 +64,8 @@ impl Links {
 
     /// `None` if the link cannot carry Unified Bus.
     pub(crate) fn ub_route(&self, kind: LinkKind, envelope: Envelope) -> Option<ub::Route> {
-        let link = self.index_of(kind);
-        let max_window = self.links[link].max_window();
-        self.carries_ub(kind).then_some(ub::Route { link: link as u8, max_window, envelope })
+        self.carries_ub(kind)
+            .then_some(ub::Route { link: self.intake.links[self.index_of(kind)], envelope })
     }
 
     pub(crate) fn carries_ub(&self, kind: LinkKind) -> bool {
@@ -78,10 +80,10 @@ impl Links {
     pub(crate) fn set_route(&mut self, kind: LinkKind, envelope: Envelope) -> Result<Route> {
         let link = self.index_of(kind);
         let (addresses, max_window) = (envelope.addresses(), self.links[link].max_window());
-        let route = Entry { link, envelope };
+        let (route, spread) = (Entry { link, envelope }, self.links[link].spread());
         if let Some(&id) = self.route_ids.get(&addresses) {
             self.routes[id.0 as usize] = route;
-            return Ok(Route { id, max_window });
+            return Ok(Route { id, max_window, spread });
         }
         let id = RouteId(self.routes.len() as u32);
         if id.0 == MAX_ROUTES {
@@ -94,7 +96,7 @@ impl Links {
         }
         self.routes.push(route);
         self.route_ids.insert(addresses, id);
-        Ok(Route { id, max_window })
+        Ok(Route { id, max_window, spread })
     }
 
     pub(crate) fn kind_of(&self, route: RouteId) -> LinkKind {
@@ -174,12 +176,12 @@ impl Outlet for Links {
 impl ub::Outlet for Links {
     #[inline]
     fn has_room(&mut self, route: &ub::Route) -> bool {
-        self.links[usize::from(route.link)].has_room()
+        self.links[usize::from(route.link.id)].has_room()
     }
 
     #[inline]
     fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
         let ub::Route { link, envelope, .. } = packet.route;
-        self.links[usize::from(*link)].stage(envelope, Packet::Ub(packet), &mut self.capture)
+        self.links[usize::from(link.id)].stage(envelope, Packet::Ub(packet), &mut self.capture)
     }
 }

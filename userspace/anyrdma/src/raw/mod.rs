@@ -69,11 +69,15 @@ impl Raw {
         })
     }
 
-    /// Like [`with`](Self::with), once the queue pair has sent the ACKs that it owes. Use this to
-    /// stop, reset or destroy it.
-    pub fn once_settled<T>(&self, qpn: Qpn, action: impl FnOnce(&mut Device) -> T) -> T {
+    /// Like [`with`](Self::with), once all posts have left, and a queue pair that is to be stopped,
+    /// reset or destroyed has sent what it owes.
+    pub fn once_settled<T>(
+        &self,
+        closing: impl Into<Option<Qpn>>,
+        action: impl FnOnce(&mut Device) -> T,
+    ) -> T {
         self.0.0.with(|engine| {
-            engine.settle_debts(qpn);
+            engine.settle_debts(closing.into());
             let outcome = action(&mut engine.device);
             engine.hand_over_leftovers();
             outcome

@@ -1,6 +1,7 @@
 //! A packet as named values.
 
 use anyrdma_protocol::memory::Atomic;
+use anyrdma_protocol::wire::ip::ECN_MARKED;
 use anyrdma_protocol::wire::roce::{self, Aeth, Bth, Nak, Operation, Packet, Reth, Syndrome};
 use anyrdma_protocol::wire::ub;
 use serde_json::{Map, Value};
@@ -45,17 +46,26 @@ pub(super) fn describe(frame: &Frame<'_>) -> Option<Fields> {
             packet.inspect(|packet| fields.unified_bus(packet)).map(|packet| packet.payload)
         }
         None => Packet::parse(datagram)
-            .inspect(|packet| fields.operation(packet.header.operation))
+            .inspect(|packet| fields.operation(packet))
             .map(|packet| packet.payload),
     };
+    let has_valid_icrc = if is_roce { roce::has_valid_icrc } else { ub::has_valid_icrc };
+    fields.put_some("ce", (datagram.traffic_class & ECN_MARKED == ECN_MARKED).then_some(true));
+    fields.put_some("cci", datagram.tag.map(|tag| tag.cci));
     match payload {
+        _ if datagram.is_trimmed() && !is_cut && !has_valid_icrc(datagram) => {
+            fields.put("problem", "trimmed by a switch")
+        }
         Ok(payload) => fields.put("payload", payload.len()),
         Err(_) if is_cut => fields.put("problem", "cut short by the capture's snap length"),
         Err(malformed) => fields.put("problem", malformed.to_string()),
     }
-    let has_valid_icrc = if is_roce { roce::has_valid_icrc } else { ub::has_valid_icrc };
     fields.put("icrc_ok", (!is_cut).then(|| has_valid_icrc(datagram)));
     Some(fields.0)
+}
+
+pub(super) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Builder {
@@ -67,8 +77,9 @@ impl Builder {
         value.into_iter().for_each(|value| self.put(key, value));
     }
 
-    fn operation(&mut self, operation: Operation) {
-        match operation {
+    fn operation(&mut self, packet: &Packet<'_>) {
+        match packet.header.operation {
+            Operation::Extension => self.extension(packet.payload.head()),
             Operation::Send { immediate, invalidate, .. } => {
                 self.put_some("immediate", immediate);
                 self.put_some("invalidate", invalidate.map(|key| key.0));

@@ -1,5 +1,6 @@
 //! `anyrdma decode`: a line for each RoCEv2 or Unified Bus packet of a capture.
 
+mod extension;
 mod fields;
 mod file;
 mod unified_bus;

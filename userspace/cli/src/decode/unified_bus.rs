@@ -5,7 +5,7 @@ use anyrdma_protocol::wire::ub::{
     Ack, Answer, Header, Initiator, Order, Packet, Request, Transaction, Verdict,
 };
 
-use super::fields::Builder;
+use super::fields::{Builder, hex};
 
 /// The transaction's opcode if there is one, and else the kind of transport packet.
 pub(super) fn name(header: &Header) -> String {
@@ -20,6 +20,7 @@ pub(super) fn name(header: &Header) -> String {
         Header::Ack { ack: Ack::Selective(_), .. } => "TPSACK",
         Header::Ack { .. } => "TPACK",
         Header::Notification { .. } => "CNP",
+        Header::Extension { .. } => "EXTENSION",
     };
     format!("UB_{name}")
 }
@@ -41,18 +42,19 @@ impl Builder {
             }
             Header::Ack { ack: Ack::Selective(bitmap), .. } => {
                 self.put("max_psn", bitmap.highest.get());
-                self.put(
-                    "bitmap",
-                    bitmap.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
-                );
+                self.put("bitmap", hex(bitmap.as_bytes()));
             }
             _ => {}
+        }
+        if let Header::Ack { congestion: Some(cetph), .. } = &packet.header {
+            self.put("cetph", hex(cetph));
         }
         match packet.header.transaction() {
             _ if Message::is_in(&packet.header) => self.setup(&packet.payload.to_vec()),
             Some(Transaction::Request(request)) => self.request(request),
             Some(Transaction::Answer(answer)) => self.answer(answer),
-            None => {}
+            None if packet.payload.is_empty() => {}
+            None => self.extension(packet.payload.head()),
         }
     }
 
@@ -64,6 +66,7 @@ impl Builder {
             Kind::Busy => "busy",
             Kind::Restarted => "restarted",
             Kind::Reset => "reset",
+            Kind::Mismatch => "mismatch",
         };
         self.put("setup", kind);
         self.put("source_tpn", message.source.0);

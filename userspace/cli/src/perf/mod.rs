@@ -100,6 +100,9 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     if !is_ub && run.axes != Axes::default() {
         bail!(Usage("--mode, --order, --fence and --in-order need --protocol ub".to_owned()));
     }
+    if !is_ub {
+        config.check_for_roce()?;
+    }
     let usual_size = match operation {
         Operation::Atomic => 8,
         _ if run.lat || operation.is_access() || run.axes.mode == unified_bus::Mode::Uno => 64,

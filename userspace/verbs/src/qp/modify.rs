@@ -60,7 +60,7 @@ pub(crate) unsafe fn modify(c: *mut ibv_qp, new: &ibv_qp_attr, mask: u32) -> Res
             Ordering::Relaxed,
         );
     }
-    raw.once_settled(qp.qpn, |device| {
+    raw.once_settled(matches!(to, IBV_QPS_RESET | IBV_QPS_ERR).then_some(qp.qpn), |device| {
         if to == IBV_QPS_RESET {
             qp.discard_completions(device);
         }
@@ -82,7 +82,7 @@ fn receive_settings(qp: &Qp, set: &ibv_qp_attr, port_mtu: Mtu) -> Result<Receive
         settings.mtu = Mtu::from_code(set.path_mtu).unwrap_or(port_mtu);
         let (route, ip) = address::resolve(&qp.domain.context.nic, &set.ah_attr, settings.mtu)?;
         settings.peer = Some(Peer { route: route.id, ip, qpn: Qpn::new(set.dest_qp_num) });
-        settings.max_window = Some(route.max_window);
+        (settings.max_window, settings.spread) = (Some(route.max_window), route.spread);
         settings.max_reads = reads(set.max_dest_rd_atomic);
         settings.traffic_class = set.ah_attr.grh.traffic_class;
     }

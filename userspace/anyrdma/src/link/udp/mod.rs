@@ -10,6 +10,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
+use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::Envelope;
@@ -35,6 +36,7 @@ pub(crate) struct UdpLink {
     ub: Option<Inbound>,
     transmitter: Transmitter,
     max_window: u32,
+    spread: Spread,
     /// Whether another link carries most traffic, whose polls should not pay for a system call.
     is_secondary: bool,
 }
@@ -82,6 +84,8 @@ pub(crate) struct Setup {
     pub(crate) interface: u32,
     pub(crate) mtu: Mtu,
     pub(crate) buffer: Option<u32>,
+    pub(crate) chunk: Option<u16>,
+    pub(crate) source_ports: u16,
     pub(crate) is_secondary: bool,
 }
 
@@ -99,7 +103,12 @@ impl UdpLink {
         let link = Self {
             roce: Inbound::new(own, Reframer::default()),
             ub: ub.map(|socket| Inbound::new(socket, Reframer::for_ub())),
-            transmitter: Transmitter::open(setup.interface)?,
+            transmitter: Transmitter::open(setup.interface, setup.source_ports)?,
+            // A burst has one source port, and packets that leave one by one are ten times slower.
+            spread: Spread {
+                chunk: setup.chunk.unwrap_or(((64 << 10) / setup.mtu.bytes()).min(64) as u16),
+                paths: setup.source_ports,
+            },
             max_window: (granted / charge).clamp(2, MAX_WINDOW_BYTES / setup.mtu.bytes()),
             is_secondary: setup.is_secondary,
         };
@@ -122,6 +131,10 @@ impl Link for UdpLink {
 
     fn max_window(&self) -> u32 {
         self.max_window
+    }
+
+    fn spread(&self) -> Spread {
+        self.spread
     }
 
     /// Two full bursts.

@@ -17,8 +17,6 @@ use super::socket::{Headers, Socket};
 use crate::capture::Capture;
 use crate::link::{Outline, Packet};
 
-/// Each costs a descriptor, and paths share them.
-const SOURCE_PORTS: usize = 8;
 /// What every kernel with GSO takes in one call.
 const MAX_SEGMENTS: u16 = 64;
 const MAX_BURST_BYTES: usize = 65_487;
@@ -50,7 +48,7 @@ pub(super) struct Transmitter {
     buffer: Box<[u8]>,
     used: usize,
     bursts: VecDeque<Burst>,
-    stuck_since: [Option<Instant>; SOURCE_PORTS],
+    stuck_since: Vec<Option<Instant>>,
     pub(super) refused: u64,
     pub(super) stalled: u64,
     last_error: Option<Errno>,
@@ -58,21 +56,23 @@ pub(super) struct Transmitter {
 
 impl Transmitter {
     /// `scope` is the index of the interface that link-local peers are on.
-    pub(super) fn open(scope: u32) -> io::Result<Self> {
-        let sockets: Vec<_> =
-            (0..SOURCE_PORTS).map(|_| Socket::for_sending()).collect::<io::Result<_>>()?;
+    pub(super) fn open(scope: u32, source_ports: u16) -> io::Result<Self> {
+        let sockets: Vec<_> = (0..source_ports.clamp(1, 256))
+            .map(|_| Socket::for_sending())
+            .collect::<io::Result<_>>()?;
         for (socket, _) in &sockets {
             // Nothing reads these, so strangers must not fill them.
             socket.size_receive_buffer(Some(0))?;
         }
         Ok(Self {
             max_segments: if sockets[0].0.can_segment() { MAX_SEGMENTS } else { 1 },
+            stuck_since: vec![None; sockets.len()],
             sockets,
             scope,
             buffer: vec![0; BUFFER].into(),
             used: HEADROOM,
             bursts: VecDeque::with_capacity(MAX_BURSTS),
-            stuck_since: [None; _],
+
             refused: 0,
             stalled: 0,
             last_error: None,
@@ -103,7 +103,7 @@ impl Transmitter {
 
         let hop_limit = slot.saturating_add(64);
         let alone = Burst {
-            socket: usize::from(path.0) % SOURCE_PORTS,
+            socket: usize::from(path.0) % self.sockets.len(),
             port,
             slot,
             headers: Headers { source, destination, traffic_class, hop_limit, segment: len },

@@ -9,8 +9,8 @@ mod transmitter;
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::Instant;
+use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
-
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 
 use super::{Inlet, Link, LinkCounters, LinkKind, Outline, Packet};
@@ -63,6 +63,8 @@ pub(crate) struct XdpLink {
     /// The first of this process's 256 source ports.
     first_port: u16,
     max_window: u32,
+    chunk: u16,
+    tag_type: u16,
     /// Last, so that it outlasts what it stands for.
     _claim: Mailbox,
 }
@@ -74,6 +76,14 @@ impl Link for XdpLink {
 
     fn max_window(&self) -> u32 {
         self.max_window
+    }
+
+    fn spread(&self) -> Spread {
+        Spread { chunk: self.chunk, paths: 256 }
+    }
+
+    fn tag_type(&self) -> u16 {
+        self.tag_type
     }
 
     /// What one system call takes.

@@ -40,7 +40,11 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub(super) fn load(interface: &Interface, Seat { slot, has_socket }: Seat) -> io::Result<Self> {
+    pub(super) fn load(
+        interface: &Interface,
+        Seat { slot, has_socket }: Seat,
+        tag_type: u16,
+    ) -> io::Result<Self> {
         // With the level at zero, the verifier removes the logging code.
         let logs = log::log_enabled!(log::Level::Debug);
         let level = if logs { u8::MAX } else { 0 };
@@ -48,6 +52,7 @@ impl Program {
         let mut ebpf = EbpfLoader::new()
             .override_global("FIRST_ADDRESS", &keys[0], true)
             .override_global("SLOT", &slot, true)
+            .override_global("TAG_TYPE", &tag_type, true)
             .override_global(aya_log::LEVEL, &level, true)
             .map_max_entries("SOCKETS", interface.receive_queues)
             .map_max_entries("ADDRESSES", keys.len() as u32)

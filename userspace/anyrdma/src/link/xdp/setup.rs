@@ -34,7 +34,7 @@ impl XdpLink {
         let name = &interface.name;
         let share = (FRAME_BUDGET / interface.receive_queues).clamp(64, 1024);
         let ring_frames = config.ring_frames.unwrap_or(1 << share.ilog2());
-        let program = Program::load(interface, seat).map_err(|cause| match Errno::from_io_error(&cause) {
+        let program = Program::load(interface, seat, config.tag_type).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::PERM) => Error::interface(
                 name,
                 "cannot get an XDP program, because the kernel forbids bpf() here; leave the user namespace, or let the container make that call",
@@ -56,6 +56,8 @@ impl XdpLink {
                         first_port: 0xC000 | u16::from(seat.slot) << 8,
                         // Half the ring, which leaves room for ACKs and a second busy connection.
                         max_window: ring_frames / frames_per_packet / 2,
+                        chunk: config.chunk.unwrap_or(1),
+                        tag_type: config.tag_type,
                         _claim: claim,
                     });
                 }

@@ -1,13 +1,18 @@
 //! The RC responder: executes each request once and in order, and answers it.
 
+mod responses;
+
 use std::collections::VecDeque;
 
 use super::inbox::{Inbox, Refusal};
-use super::port::{Flow, Step};
-use super::resources::Context;
-use super::{Failure, Invalid, Outlet, ReceiveSettings, limits};
-use crate::memory::{Access, Memory, Source};
-use crate::wire::roce::{Aeth, Mtu, Nak, Operation, Packet, Position, Reth, RnrDelay, Syndrome};
+use super::intake::Intake;
+use super::resources::{Context, Resources};
+use super::{Failure, Incoming, Invalid, ReceiveSettings, limits};
+use crate::Instant;
+use crate::delivery::Standing;
+use crate::memory::{Access, Memory};
+use crate::wire::roce::{Aeth, Mtu, Nak, Operation, Packet, Reth, RnrDelay, Syndrome};
+use responses::Outflow;
 
 /// What a fetch is answered with.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +55,11 @@ pub(super) struct Responder {
     /// `expected` has been NAKed. Later packets get no answer until it comes.
     refused: bool,
     pub(super) rnr_delay: RnrDelay,
+    /// Where requests wait, once the peer may send them in any order.
+    pub(super) intake: Option<Box<Intake>>,
+    /// The first response that the peer lacks, once it reports that.
+    reported: Option<u64>,
+    pub(super) outflow: Option<Box<Outflow>>,
 }
 
 impl Responder {
@@ -63,6 +73,9 @@ impl Responder {
             reply: None,
             refused: false,
             rnr_delay: settings.rnr_delay,
+            intake: None,
+            reported: None,
+            outflow: None,
         }
     }
 
@@ -81,23 +94,60 @@ impl Responder {
         &mut self,
         cx: &mut Context<'_>,
         inbox: &mut Inbox,
+        incoming: &Incoming<'_>,
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> Result<(), Failure> {
+        let packet = &incoming.packet;
+        let sequence = packet.header.bth.psn.widen(self.expected);
+        match self.intake.as_mut().map(|intake| intake.admit(cx, sequence, incoming)) {
+            Some(Standing::Next) => self.take_run(cx, inbox, packet, mtu, memory)?,
+            None if sequence == self.expected => self.take_next(cx, inbox, packet, mtu, memory)?,
+            standing if sequence < self.expected => {
+                cx.shared.counters.duplicate_request += u64::from(standing.is_none());
+                self.handle_duplicate(sequence, &packet.header.operation, mtu);
+            }
+            None => {
+                cx.shared.counters.out_of_sequence += 1;
+                if !self.refused {
+                    self.refuse(Syndrome::Nak(Nak::Sequence));
+                }
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Executes the expected packet, and those that have waited for it.
+    #[inline]
+    fn take_run(
+        &mut self,
+        cx: &mut Context<'_>,
+        inbox: &mut Inbox,
         packet: &Packet<'_>,
         mtu: Mtu,
         memory: &mut impl Memory,
     ) -> Result<(), Failure> {
-        let sequence = packet.header.bth.psn.widen(self.expected);
-        if sequence < self.expected {
-            cx.shared.counters.duplicate_request += 1;
-            self.handle_duplicate(sequence, &packet.header.operation, mtu);
-            return Ok(());
+        self.take_next(cx, inbox, packet, mtu, memory)?;
+        while let Some(kept) =
+            self.intake.as_mut().and_then(|intake| intake.advance_to(cx.shared, self.expected))
+        {
+            let taken = self.take_next(cx, inbox, &kept.packet(), mtu, memory);
+            cx.shared.pool.give_back(kept);
+            taken?;
         }
-        if sequence > self.expected {
-            cx.shared.counters.out_of_sequence += 1;
-            if !self.refused {
-                self.refuse(Syndrome::Nak(Nak::Sequence));
-            }
-            return Ok(());
-        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take_next(
+        &mut self,
+        cx: &mut Context<'_>,
+        inbox: &mut Inbox,
+        packet: &Packet<'_>,
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> Result<(), Failure> {
         if std::mem::take(&mut self.refused) {
             // An unsent NAK is now wrong, but the ACK that it stood in for is still owed.
             self.reply = self.reply.and(Some(Syndrome::ACK));
@@ -137,18 +187,18 @@ impl Responder {
                 if target.len > limits::MESSAGE {
                     return Err(Invalid::Length.into());
                 }
-                self.make_room_for_fetch(inbox)?;
+                self.make_room_for_fetch(cx.now, inbox)?;
                 cx.resolve(target, 0, target.len, Access::REMOTE_READ)?;
                 self.push_fetch(target, Answer::Data, mtu);
             }
             Operation::Atomic { address, key, atomic } => {
-                self.make_room_for_fetch(inbox)?;
+                self.make_room_for_fetch(cx.now, inbox)?;
                 let target = Reth { address, key, len: 8 };
                 let word = resolve_word(cx, target, Access::REMOTE_ATOMIC)?;
                 self.push_fetch(target, Answer::Original(memory.atomic(word, atomic)?), mtu);
             }
             Operation::AtomicWrite(target) => {
-                self.make_room_for_fetch(inbox)?;
+                self.make_room_for_fetch(cx.now, inbox)?;
                 if (target.len, packet.payload.len()) != (8, 8) {
                     return Err(Invalid::Length.into());
                 }
@@ -173,12 +223,19 @@ impl Responder {
     }
 
     /// A requester that keeps to its limit asks for more only once the oldest has been answered.
-    fn make_room_for_fetch(&mut self, inbox: &Inbox) -> Result<(), Invalid> {
+    fn make_room_for_fetch(&mut self, now: Instant, inbox: &Inbox) -> Result<(), Invalid> {
         if !inbox.is_between_messages() {
             return Err(Invalid::OpcodeOrder);
         }
         if self.fetches.len() == self.max_fetches {
-            self.fetches.pop_front_if(|oldest| oldest.answered).ok_or(Invalid::TooManyReads)?;
+            let oldest = self.fetches.pop_front_if(|oldest| oldest.answered);
+            let end = oldest.ok_or(Invalid::TooManyReads)?.end;
+            // Its packets would otherwise be the only ones that cannot be sent again.
+            if let Some(outflow) =
+                self.outflow.as_mut().filter(|outflow| outflow.ledger.oldest() < end)
+            {
+                outflow.retire(now, end);
+            }
             self.answering = self.answering.saturating_sub(1);
             self.skip_answered();
         }
@@ -202,6 +259,9 @@ impl Responder {
             until: end,
             answered: false,
         });
+        if let Some(outflow) = &mut self.outflow {
+            outflow.backlog += if matches!(answer, Answer::Data) { target.len.into() } else { 0 };
+        }
         // The response acknowledges all that came before.
         self.reply = None;
     }
@@ -214,6 +274,12 @@ impl Responder {
         ) {
             self.reply.get_or_insert(Syndrome::ACK);
             return;
+        }
+        if let Some(outflow) = &mut self.outflow {
+            if !outflow.ledger.has_arrived(sequence) {
+                outflow.ledger.recall(sequence);
+            }
+            return outflow.ledger.probe();
         }
         let index = self.fetches.partition_point(|fetch| fetch.end <= sequence);
         let Some(fetch) = self.fetches.get_mut(index).filter(|fetch| fetch.first <= sequence)
@@ -248,12 +314,13 @@ impl Responder {
     #[inline]
     pub(super) fn owes_response(&self) -> bool {
         self.answering < self.fetches.len()
+            || self.outflow.as_ref().is_some_and(|outflow| outflow.ledger.has_resend())
     }
 
-    /// An ACK that overtook a response would tell the requester that the response was lost.
+    /// An ACK that overtook a response would tell a standard requester that the response was lost.
     #[inline]
     pub(super) fn owes_reply(&self) -> bool {
-        self.reply.is_some() && !self.owes_response()
+        self.reply.is_some() && (self.intake.is_some() || !self.owes_response())
     }
 
     /// Drops the responses that are owed. The ACK that they would have implied is owed instead.
@@ -262,53 +329,32 @@ impl Responder {
             self.reply.get_or_insert(Syndrome::ACK);
         }
         self.fetches.clear();
-        self.answering = 0;
+        (self.answering, self.outflow) = (0, None);
     }
 
-    /// Sends one packet of a READ or atomic response.
-    #[inline]
-    pub(super) fn poll_response(
-        &mut self,
-        cx: &mut Context<'_>,
-        flow: &Flow,
-        outlet: &mut impl Outlet,
-    ) -> Result<Step, Failure> {
-        let Some(fetch) = self.fetches.get_mut(self.answering) else {
-            return Ok(Step::Idle);
-        };
-        if !outlet.has_room(flow.peer.route) {
-            return Ok(Step::Blocked);
+    /// A queue pair that has failed hears no report. So what it owes leaves in the standard way.
+    pub(super) fn end_extension(&mut self, shared: &mut Resources) {
+        if let Some(intake) = self.intake.take() {
+            self.reply = self.reply.or(intake.is_report_due.then_some(Syndrome::ACK));
+            intake.close(shared);
         }
-        match respond(cx, flow, fetch, outlet) {
-            Ok(step) => {
-                fetch.next += 1;
-                fetch.answered |= fetch.next == fetch.end;
-                self.skip_answered();
-                Ok(step)
-            }
-            // The region may have been freed in good faith, and this be a stale repeat. So refuse
-            // the repeat alone: a requester that has moved on ignores the NAK.
-            Err(failure) if fetch.answered => {
-                let aeth = Aeth { syndrome: Syndrome::Nak(failure.nak()), msn: fetch.msn };
-                let nak = flow.packet(fetch.next, Operation::Acknowledge(aeth), Source::default());
-                fetch.next = fetch.until;
-                self.skip_answered();
-                Ok(Step::send(outlet, &nak)?)
-            }
-            Err(failure) => {
-                // The NAK takes the place of the packet that cannot be read.
-                self.expected = fetch.next;
-                self.stop_responding();
-                Err(self.fail(cx, failure))
-            }
-        }
+        self.hurry();
     }
 
-    /// Takes the ACK or NAK that is owed, with its sequence number.
+    /// Lets the responses that are owed leave without a window, and with nobody to send them again.
+    pub(super) fn hurry(&mut self) {
+        (self.outflow, self.reported) = (None, None);
+    }
+
+    /// Takes the ACK or NAK that is owed, with its sequence number. A report does for an ACK.
     #[inline]
     pub(super) fn take_reply(&mut self) -> Option<(u64, Operation)> {
         let owed = self.owes_reply();
         let syndrome = self.reply.take_if(|_| owed)?;
+        if let Some(intake) = self.intake.as_mut().filter(|_| syndrome == Syndrome::ACK) {
+            intake.is_report_due = true;
+            return None;
+        }
         let sequence = self.expected - u64::from(syndrome == Syndrome::ACK);
         Some((sequence, Operation::Acknowledge(Aeth { syndrome, msn: self.msn })))
     }
@@ -322,32 +368,4 @@ fn resolve_word(cx: &Context<'_>, target: Reth, needs: Access) -> Result<u64, Fa
     } else {
         Err(Invalid::Misaligned.into())
     }
-}
-
-/// Memory is checked again for every packet, since its region may have gone in between.
-#[inline]
-fn respond(
-    cx: &Context<'_>,
-    flow: &Flow,
-    fetch: &Fetch,
-    outlet: &mut impl Outlet,
-) -> Result<Step, Failure> {
-    let aeth = Aeth { syndrome: Syndrome::ACK, msn: fetch.msn };
-    let bare = match fetch.answer {
-        Answer::Data => None,
-        Answer::Original(original) => Some(Operation::AtomicAcknowledge { aeth, original }),
-        Answer::Nothing => {
-            Some(Operation::ReadResponse { position: Position::Only, aeth: Some(aeth) })
-        }
-    };
-    if let Some(operation) = bare {
-        return Ok(Step::send(outlet, &flow.packet(fetch.next, operation, Source::default()))?);
-    }
-    let offset = (fetch.next - fetch.first) as u32 * flow.mtu.bytes();
-    let len = (fetch.target.len - offset).min(flow.mtu.bytes());
-    let spans = [cx.resolve(fetch.target, offset, len, Access::REMOTE_READ)?];
-    let position = Position::new(fetch.next == fetch.from, fetch.next + 1 == fetch.until);
-    let aeth = (position != Position::Middle).then_some(aeth);
-    let operation = Operation::ReadResponse { position, aeth };
-    Ok(Step::send(outlet, &flow.packet(fetch.next, operation, Source::new(&[], &spans, 0, len)))?)
 }

@@ -1,105 +1,33 @@
-//! Settings, from a TOML file, `ANYRDMA_*` variables and flags, each overriding the one before.
+//! Settings from a TOML file, `ANYRDMA_*` variables and flags, each overriding the one before.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyrdma_protocol::plugin::unknown;
+use anyrdma_protocol::text;
 use anyrdma_protocol::wire::roce::Mtu;
-use anyrdma_protocol::{congestion, multipath};
 use toml::de::{DeTable, DeValue};
 
+use super::{Config, LinkChoice, ring_frames};
 use crate::ub::{Retransmission, limits};
 use crate::{Error, GidLayout, Result, XdpMode};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
-
-/// Which link an endpoint uses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum LinkChoice {
-    /// `xdp` where it is allowed and faster, which takes a NIC with native XDP, and else `udp`.
-    #[default]
-    Auto,
-    /// AF_XDP, or an error. Only if another anyrdma process has the interface's queues is it `udp`.
-    Xdp,
-    /// Ordinary UDP sockets, which need no privilege.
-    Udp,
-}
-
-/// How to open an [`Endpoint`](crate::Endpoint). The fields are named like their settings.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    /// The interface. By default, the one with the default route, or else the only one that fits.
-    pub iface: Option<String>,
-    /// The link.
-    pub link: LinkChoice,
-    /// The XDP mode to insist on, which turns `auto` into `xdp`. By default, the fastest that works.
-    pub xdp_mode: Option<XdpMode>,
-    /// The congestion algorithm, as `NAME` or `NAME:KEY=VALUE,...`.
-    pub cc: String,
-    /// The path policy, in the same form.
-    pub paths: String,
-    /// The path MTU. By default, the largest that the interface carries. Lower it if a hop on the
-    /// way carries less.
-    pub mtu: Option<Mtu>,
-    /// Receive buffers per queue, of 4 KiB of locked memory each. More of them absorb longer bursts
-    /// and allow larger windows. By default 1024, and fewer on an interface with over eight queues.
-    pub ring_frames: Option<u32>,
-    /// Whether the background thread spins. That answers one-sided operations sooner, but takes a
-    /// core, and is far slower than sleeping when no core is spare.
-    pub spin: bool,
-    /// The bytes of receive buffer for `udp`, which limit its window. By default, all that the
-    /// host grants, up to 8 MiB.
-    pub socket_buffer: Option<u32>,
-    /// The name by which verbs programs know the device: `anyrdma0` by default.
-    pub device: String,
-    /// Which address has which GID index.
-    pub gids: GidLayout,
-    /// Unified Bus channels per peer, from 1 to 16. Each has its own source port and window.
-    pub ub_channels: u8,
-    /// How Unified Bus recovers what this end sends from loss: selectively by default.
-    pub ub_retransmit: Retransmission,
-    /// A pcap file to record every packet in, with `%p` for the process ID. An existing file is
-    /// replaced.
-    pub capture: Option<PathBuf>,
-    /// The algorithms that `cc` can name. Register your own here.
-    pub algorithms: congestion::Registry,
-    /// The policies that `paths` can name.
-    pub path_policies: multipath::Registry,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            iface: None,
-            link: LinkChoice::Auto,
-            xdp_mode: None,
-            cc: congestion::DEFAULT.to_owned(),
-            paths: multipath::DEFAULT.to_owned(),
-            mtu: None,
-            ring_frames: None,
-            spin: false,
-            capture: None,
-            socket_buffer: None,
-            device: "anyrdma0".to_owned(),
-            gids: GidLayout::default(),
-            ub_channels: 1,
-            ub_retransmit: Retransmission::default(),
-            algorithms: congestion::Registry::default(),
-            path_policies: multipath::Registry::default(),
-        }
-    }
-}
+const TAKEN_ETHER_TYPES: [u16; 5] = [0x0800, 0x0806, 0x8100, 0x86DD, 0x88A8];
 
 impl Config {
-    const KEYS: [&str; 14] = [
+    const KEYS: [&str; 20] = [
         "iface",
         "link",
         "xdp_mode",
         "cc",
         "paths",
+        "extension",
+        "rate",
+        "rtt",
+        "chunk",
+        "source_ports",
+        "tag_type",
         "mtu",
         "ring_frames",
         "spin",
@@ -135,16 +63,6 @@ impl Config {
     /// Changes the setting `key` to `value`, written as in a flag or a variable.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         self.apply(key, value).map_err(Error::Config)
-    }
-
-    /// Checks what [`set`](Self::set) cannot: that `cc` and `paths` name something registered.
-    pub fn check(&self) -> Result<()> {
-        self.algorithms.build(&self.cc)?;
-        self.path_policies.build(&self.paths)?;
-        self.ring_frames
-            .map_or(Ok(0), |frames| ring_frames(Some(frames)))
-            .map_err(Error::Config)?;
-        Ok(())
     }
 
     fn apply(&mut self, key: &str, value: &str) -> Result<(), String> {
@@ -220,12 +138,37 @@ impl Config {
                     }
                 }
             }
-            "spin" => {
-                self.spin = match word.as_str() {
-                    "true" | "yes" | "on" | "1" => true,
-                    "false" | "no" | "off" | "0" => false,
-                    _ => return Err(invalid("true or false")),
-                }
+            "spin" => self.spin = text::flag(value).ok_or_else(|| invalid("true or false"))?,
+            "extension" => {
+                self.extension = text::flag(value).ok_or_else(|| invalid("true or false"))?
+            }
+            "rate" if is_auto => self.rate = None,
+            "rate" => self.rate = Some(text::rate(value).ok_or_else(|| invalid(text::RATE))?),
+            "rtt" => {
+                let rtt =
+                    text::duration(value).filter(|rtt| (1..=1_000_000).contains(&rtt.as_micros()));
+                self.rtt = rtt.ok_or_else(|| invalid("a time from 1us to 1s, with its unit"))?;
+            }
+            "chunk" if is_auto => self.chunk = None,
+            "chunk" => {
+                let packets = word.parse().ok().filter(|packets| (1..=1024).contains(packets));
+                self.chunk =
+                    Some(packets.ok_or_else(|| invalid("a number of packets from 1 to 1024"))?);
+            }
+            "source_ports" => {
+                let count = word
+                    .parse()
+                    .ok()
+                    .filter(|&count: &u16| count.is_power_of_two() && count <= 256);
+                self.source_ports = count.ok_or_else(|| invalid("a power of two up to 256"))?;
+            }
+            "tag_type" => {
+                let number = word
+                    .strip_prefix("0x")
+                    .map_or(word.parse(), |hex| u16::from_str_radix(hex, 16));
+                let is_free =
+                    |number: &u16| *number >= 0x600 && !TAKEN_ETHER_TYPES.contains(number);
+                self.tag_type = number.ok().filter(is_free).ok_or_else(|| invalid("an EtherType from 0x0600 that IP, ARP and VLANs do not use, such as 0x88b5"))?;
             }
             _ => return Err(unknown("setting", key, Self::KEYS)),
         }
@@ -233,10 +176,7 @@ impl Config {
     }
 
     fn apply_toml(&mut self, text: &str) -> Result<(), String> {
-        let at = |offset: usize, problem: &str| {
-            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-            format!("line {line}: {problem}")
-        };
+        let at = |offset, problem: &str| format!("line {}: {problem}", text::line_at(text, offset));
         let table = DeTable::parse(text).map_err(|error| {
             let problem = format!(
                 "{}; write each setting as key = \"value\", with straight quotes",
@@ -262,37 +202,12 @@ impl Config {
     }
 }
 
-fn ring_frames(frames: Option<u32>) -> Result<u32, String> {
-    let frames = frames.filter(|frames| frames.is_power_of_two() && (64..=65536).contains(frames));
-    frames.ok_or_else(|| "ring_frames must be a power of two from 64 to 65536".to_owned())
-}
-
-/// Reads a file as editors save it: UTF-8, or UTF-16 with a byte order mark, with any line ending.
 fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| error.to_string())? as u64 > MAX_FILE_BYTES {
-        return Err("over 1 MiB, so not a settings file".to_owned());
-    }
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    let text =
-        text.filter(|text| !text.contains('\0')).ok_or("not UTF-8 text; save it as UTF-8")?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-impl From<anyrdma_protocol::plugin::Error> for Error {
-    fn from(error: anyrdma_protocol::plugin::Error) -> Self {
-        Self::Config(error.0)
-    }
+    let read = File::open(path)
+        .and_then(|file| file.take(text::MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|error| error.to_string())?;
+    Ok(text::decode(&bytes)?)
 }
 
 #[cfg(test)]

@@ -1,25 +1,29 @@
-//! One queue pair: its states, and which half handles what.
+//! One queue pair. This file has its states, and `traffic` has its packets.
+
+mod extension;
+mod traffic;
 
 use std::net::Ipv4Addr;
 
+use super::discovery::Discovery;
 use super::inbox::Inbox;
-use super::port::{Flow, Step};
+use super::port::Flow;
 use super::requester::Requester;
 use super::resources::{Context, Resources};
 use super::responder::Responder;
 use super::send_queue::{Abort, SendQueue};
-use super::unreliable::{self, Streamer};
+use super::unreliable::Streamer;
 use super::{
-    Adjustment, Error, Event, Failure, Incoming, Outlet, Peer, QpSpec, QpStatus, ReceiveSettings,
-    Receives, RouteId, SendRequest, SendSettings, State, Transition, limits,
+    Adjustment, Error, Event, Failure, Peer, QpSpec, QpStatus, ReceiveSettings, Receives, RouteId,
+    SendRequest, SendSettings, State, Transition, limits,
 };
 use crate::Instant;
-use crate::congestion::{LinkInfo, Needs};
-use crate::delivery::Ledger;
-use crate::memory::{Access, Memory, Segment, Source};
-use crate::multipath::PathId;
+use crate::congestion::{self, Needs};
+use crate::delivery::{Ledger, Spread};
+use crate::memory::{Access, Segment};
+use crate::multipath::{PathId, Policy, Single};
 use crate::wire::ip::{ECN_CAPABLE, ECN_MARKED};
-use crate::wire::roce::{Bth, Mtu, Opcode, Operation, Psn, Qpn, Service};
+use crate::wire::roce::{Mtu, Psn, Qpn, Service};
 
 /// Stands in until there is a connection, and for good on UD, where each request names its own.
 const NO_PEER: Peer =
@@ -49,6 +53,12 @@ pub(super) struct QueuePair {
     access: Access,
     q_key: u32,
     flow: Flow,
+    pub(super) max_window: u32,
+    spread: Spread,
+    /// The congestion algorithm's receiver half: the peer's if it has named one, and else our own.
+    receiver: Option<usize>,
+    /// On RC, unless the extension is off.
+    discovery: Option<Discovery>,
     sends: SendQueue,
     inbox: Inbox,
     outbound: Outbound,
@@ -73,6 +83,10 @@ impl QueuePair {
                 traffic_class: 0,
                 path: PathId(qpn.index() as u8),
             },
+            max_window: 1,
+            spread: Spread::default(),
+            receiver: None,
+            discovery: None,
             sends: SendQueue::new(&spec)?,
             inbox: Inbox::new(&spec, shared)?,
             outbound: Outbound::Closed,
@@ -91,8 +105,24 @@ impl QueuePair {
             domain: self.spec.domain,
             access: self.access,
             q_key: self.q_key,
+            receiver: self.receiver,
             shared,
         }
+    }
+
+    #[inline]
+    fn requester(&self) -> Option<&Requester> {
+        if let Outbound::Reliable(requester) = &self.outbound { Some(requester) } else { None }
+    }
+
+    #[inline]
+    fn responder(&self) -> Option<&Responder> {
+        if let Inbound::Reliable(responder) = &self.inbound { Some(responder) } else { None }
+    }
+
+    #[inline]
+    fn responder_mut(&mut self) -> Option<&mut Responder> {
+        if let Inbound::Reliable(responder) = &mut self.inbound { Some(responder) } else { None }
     }
 
     pub(super) fn status(&self) -> QpStatus {
@@ -102,10 +132,8 @@ impl QueuePair {
             failure: self.failure,
             peer: (is_open && self.spec.service != Service::Ud).then_some(self.flow.peer),
             mtu: is_open.then_some(self.flow.mtu),
-            window: match &self.outbound {
-                Outbound::Reliable(requester) => Some(requester.window()),
-                _ => None,
-            },
+            window: self.requester().map(|requester| requester.ledger.window()),
+            is_extended: self.is_extended(),
             send_psn: (!matches!(self.outbound, Outbound::Closed))
                 .then(|| Psn::of(self.sends.next_sequence())),
             receive_psn: match &self.inbound {
@@ -129,9 +157,11 @@ impl QueuePair {
             (State::Reset | State::Init, Transition::Init { access, q_key }) => {
                 (self.state, self.access, self.q_key) = (State::Init, access, q_key);
             }
-            (State::Init, Transition::ReadyToReceive(settings)) => self.open_inbound(&settings)?,
+            (State::Init, Transition::ReadyToReceive(settings)) => {
+                self.open_inbound(shared, &settings, max_window)?
+            }
             (State::ReadyToReceive, Transition::ReadyToSend(settings)) => {
-                self.open_outbound(&settings, max_window)?
+                self.open_outbound(shared, &settings)?
             }
             (State::ReadyToSend, Transition::Drain) => {
                 self.set_draining(true);
@@ -149,13 +179,20 @@ impl QueuePair {
     }
 
     pub(super) fn reset(&mut self, shared: &mut Resources) {
+        self.end_extension(shared);
+        self.discovery = None;
         self.sends.clear(shared);
         self.inbox.clear(shared);
         (self.outbound, self.inbound) = (Outbound::Closed, Inbound::Closed);
         (self.state, self.failure, self.has_received) = (State::Reset, None, false);
     }
 
-    fn open_inbound(&mut self, settings: &ReceiveSettings) -> Result<(), Error> {
+    fn open_inbound(
+        &mut self,
+        shared: &mut Resources,
+        settings: &ReceiveSettings,
+        max_window: u32,
+    ) -> Result<(), Error> {
         Error::check_limit("outstanding READs", settings.max_reads, limits::READS)?;
         let service = self.spec.service;
         let peer = match (service, settings.peer) {
@@ -165,15 +202,25 @@ impl QueuePair {
         let mut traffic_class = settings.traffic_class & !ECN_MARKED;
         if service == Service::Rc {
             let needs = self.spec.congestion.needs();
-            if needs.contains(Needs::FEEDBACK) {
-                return Err(Error::NeedsExtension("congestion algorithm"));
+            if needs.contains(Needs::TAG) {
+                return Err(Error::Argument(
+                    "the congestion algorithm needs a tag that only Unified Bus carries; for RoCE choose another, such as ldcp",
+                ));
             }
-            if self.spec.paths.reorders() {
-                return Err(Error::NeedsExtension("path policy"));
+            if needs.contains(Needs::FEEDBACK) && !shared.tuning.extension {
+                return Err(Error::NeedsExtension("congestion algorithm"));
             }
             traffic_class |= if needs.contains(Needs::ECN) { ECN_CAPABLE } else { 0 };
         }
         self.flow = Flow { peer, mtu: settings.mtu, traffic_class, ..self.flow };
+        (self.max_window, self.spread) =
+            (settings.max_window.unwrap_or(max_window), settings.spread);
+        if service == Service::Rc {
+            let link = self.link(shared);
+            self.receiver = shared.receivers.join(&*self.spec.congestion, &link);
+            self.discovery =
+                shared.tuning.extension.then(|| Discovery::new(self.spec.paths.reorders()));
+        }
         self.inbound = match service {
             Service::Rc => Inbound::Reliable(Responder::new(settings)),
             Service::Uc => Inbound::Connected { expected: settings.psn },
@@ -183,23 +230,25 @@ impl QueuePair {
         Ok(())
     }
 
-    fn open_outbound(&mut self, settings: &SendSettings, max_window: u32) -> Result<(), Error> {
+    fn open_outbound(&mut self, shared: &Resources, settings: &SendSettings) -> Result<(), Error> {
         Error::check_limit("outstanding READs", settings.max_reads, limits::READS)?;
         let first = settings.psn.first_sequence();
         self.sends.start(first, self.flow.mtu);
         self.outbound = if self.spec.service == Service::Rc {
-            let link = LinkInfo::new(self.flow.mtu.bytes(), max_window);
-            let ledger = Ledger::new(
-                first,
-                link,
-                self.spec.congestion.sender(&link),
-                self.spec.paths.chooser(self.flow.path),
-            );
+            let (link, QpSpec { congestion, paths, .. }) = (self.link(shared), &self.spec);
+            // Until the peer has agreed, only what a standard one understands will do.
+            let sender = match congestion.needs().contains(Needs::FEEDBACK) {
+                true => congestion::stand_in(&link),
+                false => congestion.sender(&link),
+            };
+            let paths = if paths.reorders() { &Single as &dyn Policy } else { &**paths };
+            let ledger = Ledger::new(first, link, sender, paths.chooser(self.flow.path));
             Outbound::Reliable(Box::new(Requester::new(settings, ledger)))
         } else {
             Outbound::Unreliable(Streamer::default())
         };
         self.state = State::ReadyToSend;
+        self.extend(shared);
         Ok(())
     }
 
@@ -264,6 +313,7 @@ impl QueuePair {
         if self.state == State::Error {
             return;
         }
+        self.end_extension(shared);
         (self.state, self.outbound) = (State::Error, Outbound::Closed);
         self.record(shared, failure);
         self.sends.flush(shared, self.qpn, None);
@@ -324,219 +374,5 @@ impl QueuePair {
             self.inbox.flush(shared, self.qpn);
         }
         Ok(())
-    }
-
-    /// Whether the packet is for this queue pair as it now is. If not, it is counted as dropped.
-    #[inline]
-    pub(super) fn admits(&self, shared: &mut Resources, incoming: &Incoming<'_>) -> bool {
-        let Bth { opcode, p_key, .. } = incoming.packet.header.bth;
-        let is_deaf = matches!(self.state, State::Reset | State::Init | State::Error);
-        if is_deaf || (opcode.service() != Some(self.spec.service) && opcode != Opcode::CNP) {
-            shared.counters.dropped_wrong_state += 1;
-            return false;
-        }
-        // The top bit of a P_Key only tells full members from limited ones.
-        let is_stranger = self.spec.service != Service::Ud && incoming.source != self.flow.peer.ip;
-        if is_stranger || p_key | 0x8000 != Bth::DEFAULT_P_KEY {
-            shared.counters.dropped_wrong_sender += 1;
-            return false;
-        }
-        true
-    }
-
-    #[inline]
-    pub(super) fn handle_packet(
-        &mut self,
-        now: Instant,
-        shared: &mut Resources,
-        incoming: &Incoming<'_>,
-        memory: &mut impl Memory,
-    ) {
-        if self.state == State::ReadyToReceive
-            && self.spec.service != Service::Ud
-            && !std::mem::replace(&mut self.has_received, true)
-        {
-            shared.raise(Event::Established(self.qpn));
-        }
-        let (packet, mtu, was_drained) = (&incoming.packet, self.flow.mtu, self.is_drained());
-        let cx = &mut self.context(now, shared);
-        let operation = &packet.header.operation;
-        if matches!(operation, Operation::CongestionNotification) {
-            cx.shared.counters.rp_cnp_handled += 1;
-            if let Outbound::Reliable(requester) = &mut self.outbound {
-                requester.handle_notification(now);
-            }
-        } else if operation.is_response() {
-            if let Outbound::Reliable(requester) = &mut self.outbound
-                && let Err(abort) = requester.handle_response(cx, &mut self.sends, packet, memory)
-            {
-                self.abort(shared, abort);
-            }
-            self.raise_if_drained(shared, was_drained);
-        } else {
-            let inbox = &mut self.inbox;
-            match &mut self.inbound {
-                Inbound::Reliable(responder) => {
-                    if let Err(failure) = responder.handle_request(cx, inbox, packet, mtu, memory) {
-                        self.enter_error(shared, Some(failure));
-                    }
-                }
-                Inbound::Connected { expected } => {
-                    unreliable::handle_connected(cx, inbox, expected, packet, mtu, memory)
-                }
-                Inbound::Datagram => unreliable::handle_datagram(cx, inbox, incoming, memory),
-                Inbound::Closed => {}
-            }
-        }
-    }
-
-    /// Whether it is worth a turn. The window may still hold it back.
-    #[inline]
-    pub(super) fn wants_turn(&self) -> bool {
-        self.has_request() || self.owes_response()
-    }
-
-    #[inline]
-    pub(super) fn has_request(&self) -> bool {
-        match &self.outbound {
-            Outbound::Reliable(requester) => requester.has_unsent(&self.sends),
-            Outbound::Unreliable(_) => self.sends.len() > 0,
-            Outbound::Closed => false,
-        }
-    }
-
-    /// The packets that it may have waiting in the peer's receive buffer.
-    #[inline]
-    pub(super) fn flight(&self) -> u32 {
-        match &self.outbound {
-            Outbound::Reliable(requester) => requester.timed_flight(),
-            _ => 0,
-        }
-    }
-
-    #[inline]
-    pub(super) fn owes_response(&self) -> bool {
-        matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_response())
-    }
-
-    /// Sends one request or response packet.
-    #[inline]
-    pub(super) fn poll_transmit(
-        &mut self,
-        now: Instant,
-        shared: &mut Resources,
-        allowance: u32,
-        outlet: &mut impl Outlet,
-    ) -> Step {
-        if !self.owes_response() {
-            return self.poll_request(now, shared, allowance, outlet);
-        }
-        self.responses_first ^= true;
-        if !self.responses_first
-            && let step @ Step::Sent(_) = self.poll_request(now, shared, allowance, outlet)
-        {
-            return step;
-        }
-        self.poll_response(now, shared, outlet)
-    }
-
-    #[inline]
-    fn poll_request(
-        &mut self,
-        now: Instant,
-        shared: &mut Resources,
-        allowance: u32,
-        outlet: &mut impl Outlet,
-    ) -> Step {
-        let was_drained = self.is_drained();
-        let cx = &mut self.context(now, shared);
-        if self.state == State::ReadyToSend
-            && let Err(abort) = self.sends.run_local(cx)
-        {
-            self.abort(shared, abort);
-            return Step::Idle;
-        }
-        let step = match &mut self.outbound {
-            Outbound::Reliable(requester) => {
-                requester.poll_transmit(cx, &self.sends, &self.flow, allowance, outlet)
-            }
-            Outbound::Unreliable(streamer) => {
-                streamer.poll_transmit(cx, &mut self.sends, &self.flow, outlet)
-            }
-            Outbound::Closed => Ok(Step::Idle),
-        };
-        self.raise_if_drained(shared, was_drained);
-        step.unwrap_or_else(|abort| {
-            self.abort(shared, abort);
-            Step::Idle
-        })
-    }
-
-    #[inline]
-    fn poll_response(
-        &mut self,
-        now: Instant,
-        shared: &mut Resources,
-        outlet: &mut impl Outlet,
-    ) -> Step {
-        let cx = &mut self.context(now, shared);
-        let Inbound::Reliable(responder) = &mut self.inbound else {
-            return Step::Idle;
-        };
-        responder.poll_response(cx, &self.flow, outlet).unwrap_or_else(|failure| {
-            self.enter_error(shared, Some(failure));
-            Step::Idle
-        })
-    }
-
-    #[inline]
-    pub(super) fn owes_reply(&self) -> bool {
-        matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_reply())
-    }
-
-    /// Sends the ACK or NAK that is owed.
-    #[inline]
-    pub(super) fn poll_reply(&mut self, outlet: &mut impl Outlet) -> Step {
-        let Inbound::Reliable(responder) = &mut self.inbound else {
-            return Step::Idle;
-        };
-        if !outlet.has_room(self.flow.peer.route) {
-            return Step::Blocked;
-        }
-        let reply = responder.take_reply();
-        reply
-            .map_or(Step::Idle, |(sequence, operation)| self.send_bare(sequence, operation, outlet))
-    }
-
-    /// Sends a CNP, if the link has room. The next marked packet brings another.
-    pub(super) fn notify(&self, outlet: &mut impl Outlet) -> Step {
-        if !outlet.has_room(self.flow.peer.route) {
-            return Step::Blocked;
-        }
-        self.send_bare(0, Operation::CongestionNotification, outlet)
-    }
-
-    #[inline]
-    fn send_bare(&self, sequence: u64, operation: Operation, outlet: &mut impl Outlet) -> Step {
-        let packet = self.flow.packet(sequence, operation, Source::default());
-        // With no payload there is nothing to fail.
-        Step::send(outlet, &packet).unwrap_or(Step::Idle)
-    }
-
-    #[inline]
-    pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        match &self.outbound {
-            Outbound::Reliable(requester) => requester.poll_timeout(),
-            _ => None,
-        }
-    }
-
-    pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Resources) {
-        let cx = &mut self.context(now, shared);
-        if let Outbound::Reliable(requester) = &mut self.outbound
-            && let Err(abort) = requester.handle_timeout(cx)
-        {
-            self.abort(shared, abort);
-        }
     }
 }

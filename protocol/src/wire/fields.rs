@@ -4,7 +4,12 @@ use crate::wire::Malformed;
 
 pub(super) struct Reader<'a>(pub(super) &'a [u8]);
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    #[inline]
+    pub(super) fn slice(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..len).ok_or(Malformed::Truncated)
+    }
+
     #[inline]
     pub(super) fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (field, rest) = self.0.split_first_chunk().ok_or(Malformed::Truncated)?;

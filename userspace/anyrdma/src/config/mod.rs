@@ -1,0 +1,176 @@
+//! An endpoint's settings.
+
+mod read;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyrdma_protocol::congestion::{self, Needs};
+use anyrdma_protocol::delivery::Tuning;
+use anyrdma_protocol::multipath;
+use anyrdma_protocol::wire::ip::Tag;
+use anyrdma_protocol::wire::roce::Mtu;
+
+use crate::ub::Retransmission;
+use crate::{Error, GidLayout, Result, XdpMode};
+
+/// Which link an endpoint uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkChoice {
+    /// `xdp` where it is allowed and faster, which takes a NIC with native XDP, and else `udp`.
+    #[default]
+    Auto,
+    /// AF_XDP, or an error. Only if another anyrdma process has the interface's queues is it `udp`.
+    Xdp,
+    /// Ordinary UDP sockets, which need no privilege.
+    Udp,
+}
+
+/// How to open an [`Endpoint`](crate::Endpoint). The fields are named like their settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The interface. By default, the one with the default route, or else the only one that fits.
+    pub iface: Option<String>,
+    /// The link.
+    pub link: LinkChoice,
+    /// The XDP mode to insist on, which turns `auto` into `xdp`. By default, the fastest that works.
+    pub xdp_mode: Option<XdpMode>,
+    /// The congestion algorithm, as `NAME` or `NAME:KEY=VALUE,...`.
+    pub cc: String,
+    /// The path policy, in the same form.
+    pub paths: String,
+    /// Whether to offer peers the extension between anyrdma ends. Without it there is one path.
+    pub extension: bool,
+    /// The bits per second that algorithms scale their defaults by. By default, the interface's speed.
+    pub rate: Option<u64>,
+    /// The round trip that they scale them by, the hosts' usual batching included: 200 us by default.
+    pub rtt: Duration,
+    /// The packets per decision on pacing, credit and path. By default one on `xdp`, and one burst on `udp`.
+    pub chunk: Option<u16>,
+    /// The sockets that `udp` sends through, and so its paths: a power of two up to 256, and 8 by default.
+    pub source_ports: u16,
+    /// The EtherType of the tag in which `caqm` asks switches for more window.
+    pub tag_type: u16,
+    /// The path MTU. By default, the largest that the interface carries. Lower it if a hop on the
+    /// way carries less.
+    pub mtu: Option<Mtu>,
+    /// Receive buffers per queue, of 4 KiB of locked memory each. More of them absorb longer bursts
+    /// and allow larger windows. By default 1024, and fewer on an interface with over eight queues.
+    pub ring_frames: Option<u32>,
+    /// Whether the background thread spins. That answers one-sided operations sooner, but takes a
+    /// core, and is far slower than sleeping when no core is spare.
+    pub spin: bool,
+    /// The bytes of receive buffer for `udp`, which limit its window. By default, all that the
+    /// host grants, up to 8 MiB.
+    pub socket_buffer: Option<u32>,
+    /// The name by which verbs programs know the device: `anyrdma0` by default.
+    pub device: String,
+    /// Which address has which GID index.
+    pub gids: GidLayout,
+    /// Unified Bus channels per peer, from 1 to 16. Each has its own source port and window.
+    pub ub_channels: u8,
+    /// How Unified Bus recovers what this end sends from loss: selectively by default.
+    pub ub_retransmit: Retransmission,
+    /// A pcap file to record every packet in, with `%p` for the process ID. An existing file is
+    /// replaced.
+    pub capture: Option<PathBuf>,
+    /// The algorithms that `cc` can name. Register your own here.
+    pub algorithms: congestion::Registry,
+    /// The policies that `paths` can name.
+    pub path_policies: multipath::Registry,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (mut algorithms, mut path_policies) = Default::default();
+        anyrdma_plugin::register(&mut algorithms, &mut path_policies);
+        Self {
+            extension: true,
+            rate: None,
+            rtt: Tuning::default().rtt,
+            chunk: None,
+            source_ports: 8,
+            tag_type: Tag::USUAL_TYPE,
+            iface: None,
+            link: LinkChoice::Auto,
+            xdp_mode: None,
+            cc: congestion::DEFAULT.to_owned(),
+            paths: multipath::DEFAULT.to_owned(),
+            mtu: None,
+            ring_frames: None,
+            spin: false,
+            capture: None,
+            socket_buffer: None,
+            device: "anyrdma0".to_owned(),
+            gids: GidLayout::default(),
+            ub_channels: 1,
+            ub_retransmit: Retransmission::default(),
+            algorithms,
+            path_policies,
+        }
+    }
+}
+
+impl Config {
+    /// Checks what [`set`](Self::set) cannot: that `cc` and `paths` name something registered, which
+    /// the other settings allow.
+    pub fn check(&self) -> Result<()> {
+        let algorithm = self.algorithms.build(&self.cc)?;
+        let (name, needs) = (algorithm.name(), algorithm.needs());
+        if needs.contains(Needs::FEEDBACK) && !self.extension {
+            return Err(Error::Config(format!(
+                "{name} needs the extension; turn that on, or choose swift or dcqcn"
+            )));
+        }
+        if self.link == LinkChoice::Udp {
+            self.check_for_udp()?;
+        }
+        self.path_policies.build(&self.paths)?;
+        self.ring_frames
+            .map_or(Ok(0), |frames| ring_frames(Some(frames)))
+            .map_err(Error::Config)?;
+        Ok(())
+    }
+
+    /// Checks that `cc` works for RoCE.
+    pub fn check_for_roce(&self) -> Result<()> {
+        self.check_untagged("RoCE lacks", "use Unified Bus")
+    }
+
+    pub(crate) fn check_for_udp(&self) -> Result<()> {
+        self.check_untagged("the udp link cannot send", "use --link xdp between two hosts")
+    }
+
+    fn check_untagged(&self, obstacle: &str, advice: &str) -> Result<()> {
+        let algorithm = self.algorithms.build(&self.cc)?;
+        if algorithm.needs().contains(Needs::TAG) {
+            let name = algorithm.name();
+            return Err(Error::Config(format!(
+                "{name} needs a tag before the IP header, which {obstacle}; {advice}, or choose ldcp, which needs only ECN"
+            )));
+        }
+        Ok(())
+    }
+
+    /// `speed` is the interface's, if it has one.
+    pub(crate) fn tuning(&self, speed: Option<u64>) -> Tuning {
+        let mut tuning = Tuning::default();
+        (tuning.extension, tuning.rate, tuning.rtt) =
+            (self.extension, self.rate.or(speed), self.rtt);
+        tuning.algorithms = self.algorithms.clone();
+        tuning
+    }
+}
+
+fn ring_frames(frames: Option<u32>) -> Result<u32, String> {
+    let frames = frames.filter(|frames| frames.is_power_of_two() && (64..=65536).contains(frames));
+    frames.ok_or_else(|| "ring_frames must be a power of two from 64 to 65536".to_owned())
+}
+
+impl From<anyrdma_protocol::plugin::Error> for Error {
+    fn from(error: anyrdma_protocol::plugin::Error) -> Self {
+        Self::Config(error.0)
+    }
+}

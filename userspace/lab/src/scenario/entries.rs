@@ -1,0 +1,139 @@
+//! A scenario file as a list of keys and values, each of which knows where it was written.
+
+use anyrdma_protocol::text;
+use toml::de::{DeTable, DeValue};
+
+use super::Mistake;
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    /// With its section, as in `fabric.rate`.
+    pub(super) key: String,
+    /// The items of a list are joined by semicolons.
+    pub(super) value: String,
+    /// The file and line, or the flag.
+    pub(super) origin: String,
+}
+
+impl Entry {
+    pub(super) fn from_flag(flag: &str) -> Result<Self, Mistake> {
+        let origin = format!("--set {flag}");
+        let (key, value) = flag.split_once('=').ok_or_else(|| {
+            Mistake::at(&origin, "write it as KEY=VALUE, such as fabric.hosts=128")
+        })?;
+        Ok(Self {
+            key: key.trim().replace('-', "_"),
+            value: value.trim().trim_matches('"').to_owned(),
+            origin,
+        })
+    }
+}
+
+/// The entries that hold for all variants, and those of each with where it starts.
+#[derive(Default)]
+pub(super) struct Entries {
+    pub(super) common: Vec<Entry>,
+    pub(super) variants: Vec<(String, Vec<Entry>)>,
+}
+
+struct Reader<'a> {
+    file: &'a str,
+    text: &'a str,
+}
+
+impl Entries {
+    pub(super) fn parse(file: &str, text: &str) -> Result<Self, Mistake> {
+        let (reader, mut entries) = (Reader { file, text }, Self::default());
+        let table = DeTable::parse(text).map_err(|error| {
+            let problem = format!(
+                "{}; write each key as key = \"value\", with straight quotes",
+                error.message()
+            );
+            Mistake::at(&reader.origin(error.span().map_or(0, |span| span.start)), problem)
+        })?;
+        let mut table = table.into_inner();
+        if let Some(variants) = table.remove("variant") {
+            let misplaced = |offset| {
+                Mistake::at(
+                    &reader.origin(offset),
+                    "start each variant with [[variant]], in double brackets",
+                )
+            };
+            for variant in variants
+                .get_ref()
+                .as_array()
+                .ok_or_else(|| misplaced(variants.span().start))?
+                .iter()
+            {
+                let (start, mut own) = (variant.span().start, Vec::new());
+                reader.flatten(
+                    "",
+                    variant.get_ref().as_table().ok_or_else(|| misplaced(start))?,
+                    &mut own,
+                )?;
+                entries.variants.push((reader.origin(start), own));
+            }
+        }
+        reader.flatten("", &table, &mut entries.common)?;
+        Ok(entries)
+    }
+}
+
+impl Reader<'_> {
+    fn origin(&self, offset: usize) -> String {
+        format!("{}: line {}", self.file, text::line_at(self.text, offset))
+    }
+
+    fn flatten(
+        &self,
+        prefix: &str,
+        table: &DeTable<'_>,
+        out: &mut Vec<Entry>,
+    ) -> Result<(), Mistake> {
+        for (name, value) in table {
+            let (key, origin) = (
+                format!("{prefix}{}", name.get_ref().replace('-', "_")),
+                self.origin(name.span().start),
+            );
+            let value = match value.get_ref() {
+                DeValue::Table(section) if !section.is_empty() => {
+                    self.flatten(&format!("{key}."), section, out)?;
+                    continue;
+                }
+                DeValue::Table(_) => continue,
+                DeValue::Array(items) => items
+                    .iter()
+                    .map(|item| scalar(item.get_ref()))
+                    .collect::<Option<Vec<_>>>()
+                    .map(|items| items.join(";")),
+                value => scalar(value),
+            };
+            let value = value.ok_or_else(|| {
+                Mistake::at(
+                    &origin,
+                    format!(
+                        "{key} takes a string, a number or a boolean; only [[variant]] is repeated"
+                    ),
+                )
+            })?;
+            if out.len() == MAX_ENTRIES {
+                return Err(Mistake::at(&origin, "too many keys; check that this is a scenario"));
+            }
+            out.push(Entry { key, value, origin });
+        }
+        Ok(())
+    }
+}
+
+/// Several times as many as there are keys.
+const MAX_ENTRIES: usize = 256;
+
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) => Some(number.to_string()),
+        DeValue::Float(number) => Some(number.to_string()),
+        DeValue::Boolean(flag) => Some(flag.to_string()),
+        _ => None,
+    }
+}

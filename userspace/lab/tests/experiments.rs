@@ -1,0 +1,234 @@
+//! The scenarios that we ship, against published figures and against what each algorithm promises.
+//!
+//! Time is virtual, so every figure here is the same on every run and every machine.
+
+use anyrdma_lab::{Figures, Plugins, Scenario, VariantResult};
+
+/// `arguments` are variants to keep, and `KEY=VALUE` changes.
+fn results(scenario: &str, arguments: &str) -> Vec<VariantResult> {
+    let file = format!("{}/../../configs/scenarios/{scenario}.toml", env!("CARGO_MANIFEST_DIR"));
+    let (changes, only): (Vec<_>, Vec<_>) =
+        arguments.split_whitespace().map(str::to_owned).partition(|word| word.contains('='));
+    Scenario::load(file.as_ref(), &changes, &only, &Plugins::default()).unwrap().simulate(2)
+}
+
+/// Every flow must finish, and none faster than its wires allow.
+fn run(scenario: &str, arguments: &str) -> Vec<Figures> {
+    let checked = |variant: &VariantResult| {
+        let figures = variant.row().figures.clone();
+        assert!(
+            variant.problem().is_none() && last(&figures) >= figures.ideal_us,
+            "{}: {:?}, {figures:?}",
+            variant.variant,
+            variant.problem()
+        );
+        figures
+    };
+    results(scenario, arguments).iter().map(checked).collect()
+}
+
+fn last(figures: &Figures) -> f64 {
+    figures.fct_us_max.unwrap()
+}
+
+/// The published times are those of Ultra Ethernet's simulator, uet-htsim.
+#[track_caller]
+fn assert_near(rows: &[Figures], published: [f64; 2], share: f64) {
+    for (figures, published) in rows.iter().zip(published) {
+        assert!((last(figures) / published - 1.0).abs() <= share, "{published}: {figures:?}");
+    }
+}
+
+#[test]
+fn an_incast_of_15_takes_the_published_time_by_either_operation_and_protocol() {
+    for change in ["", "workload.operation=read", "protocol=ub"] {
+        let rows = run("incast", &format!("eqds nscc {change}"));
+        assert_near(&rows, [2464.0, 2479.0], 0.05);
+        // 489 packets a flow, each with 82 bytes of headers, at 12,500 bytes per us.
+        assert!(rows[0].ideal_us > 15.0 * (2e6 + 489.0 * 82.0) / 12_500.0);
+    }
+}
+
+#[test]
+fn an_incast_of_127_does_too_and_only_a_fixed_window_floods_it() {
+    let rows = run("incast", "workload.senders=127");
+    assert_near(&rows, [20_891.0, 21_029.0], 0.05);
+    assert_eq!(rows[0].data_packets, 127 * 489);
+    assert!(rows[0].retransmits <= 12_500 && rows[2].retransmits > 12_500);
+}
+
+fn check_permutation(change: &str, published: [f64; 2]) {
+    let rows = run("permutation", change);
+    assert_near(&rows, published, 0.1);
+    assert!(last(&rows[2]) >= 2.0 * last(&rows[0]).max(last(&rows[1])));
+}
+
+#[test]
+fn a_permutation_of_16_takes_the_published_time_and_twice_that_on_single_paths() {
+    check_permutation("", [196.0, 194.0]);
+    check_permutation("seeds=9", [196.0, 194.0]);
+}
+
+#[test]
+#[ignore = "for make test-long"]
+fn so_does_one_of_1024() {
+    check_permutation("fabric.hosts=1024", [203.0, 201.0]);
+}
+
+#[test]
+fn random_loss_costs_little_more_than_itself_unless_a_sender_goes_back() {
+    let [none, little, much] =
+        ["0", "0.1%", "1%"].map(|loss| run("loss", &format!("fabric.loss={loss}")));
+    let kept = |rows: &[Figures], nth: usize| rows[nth].gbit_per_s / none[nth].gbit_per_s;
+    assert!((0..3).all(|nth| kept(&little, nth) >= 0.95 && kept(&much, nth) >= 0.85));
+    assert!(kept(&much, 3) < 0.85 && much[3].retransmits > 10 * much[0].retransmits);
+}
+
+#[test]
+fn unequal_paths_are_not_taken_for_loss_and_two_choices_avoid_the_slow_one() {
+    for change in ["", "workload.operation=read", "protocol=ub", "cc=none:window=256"] {
+        let rows = run("unequal-paths", change);
+        assert!(
+            rows.iter().all(|row| row.drops == 0 && 200 * row.retransmits < row.data_packets),
+            "{change}: {rows:?}"
+        );
+        assert!(last(&rows[0]) < last(&rows[1]) / 2.0);
+    }
+}
+
+#[test]
+fn most_of_the_rate_is_back_within_20_round_trips_of_a_paths_death() {
+    for variant in results("dead-path", "two-choice spray reps eqds seeds=5") {
+        for run in &variant.runs {
+            let (bytes, death) = (&run.timeline.bytes, (500.0 / run.timeline.step_us) as usize);
+            let rate = |from: usize| bytes[from..from + 10].iter().sum::<u64>() as f64;
+            // Data lands in bursts as holes fill, so each figure is over ten round trips.
+            let worst = (death + 15..death + 100).step_by(10).map(rate).fold(f64::MAX, f64::min)
+                / rate(death - 10);
+            assert!(
+                run.problem.is_none() && run.figures.drops > 0 && worst >= 0.7,
+                "{}: {worst}",
+                variant.variant
+            );
+        }
+    }
+}
+
+#[test]
+fn a_single_path_that_dies_is_left_and_a_repaired_one_is_used_again() {
+    for change in ["", "protocol=ub", "workload.operation=read"] {
+        let variant = &results(
+            "dead-path",
+            &format!("spray paths=single seeds=8 fabric.failed_links=2 {change}"),
+        )[0];
+        assert!(
+            variant.problem().is_none() && variant.runs.iter().any(|run| run.figures.drops > 0)
+        );
+    }
+    // With half the links gone, the others are too few for two flows.
+    let change = "spray fabric.spines=2 fabric.rate=25G workload.kind=permutation fabric.hosts_per_leaf=2 fabric.hosts=4 workload.flow_bytes=400MB seed=3";
+    let [dead, repaired] = ["", "fabric.repair_at=1ms"]
+        .map(|repair| last(&run("dead-path", &format!("{change} {repair}"))[0]));
+    assert!(repaired < 0.75 * dead, "{repaired}, {dead}");
+}
+
+#[test]
+fn each_algorithm_fills_a_link_and_shares_it_fairly() {
+    for variant in results("fairness", "") {
+        let Figures { utilisation, jain, queue_bytes_mean, .. } = *variant.row().figures;
+        assert!(
+            utilisation >= 0.9 && jain >= Some(0.95),
+            "{}: {utilisation}, {jain:?}",
+            variant.variant
+        );
+        // With no ECN and no loss, only the switch's vetoes can have kept the queue short.
+        assert!(variant.variant != "caqm" || queue_bytes_mean < 50_000.0);
+    }
+}
+
+#[test]
+fn the_defaults_fill_a_cloud_link_that_caps_each_flow() {
+    for change in ["", "protocol=ub", "workload.operation=read"] {
+        let rows = run("cloud", &format!("default swift-single {change}"));
+        assert!(
+            rows[0].gbit_per_s >= 0.85 * 25.0 && rows[1].gbit_per_s < 5.0,
+            "{change}: {rows:?}"
+        );
+    }
+}
+
+#[test]
+fn every_policy_still_spreads_when_it_decides_per_chunk() {
+    assert!(
+        run("cloud", "default swift-spray swift-reps chunk=32")
+            .iter()
+            .all(|row| row.gbit_per_s > 0.75 * 25.0)
+    );
+}
+
+#[test]
+fn pfc_loses_nothing_and_an_oversubscribed_tree_halves_a_permutation() {
+    let paused = &run("incast", "none fabric.trimming=false fabric.pfc=true")[0];
+    assert!(paused.pauses > 0 && paused.drops == 0 && paused.utilisation > 0.99);
+    let thin = &run(
+        "permutation",
+        "nscc fabric.topology=leaf-spine fabric.hosts=64 fabric.oversubscription=2",
+    )[0];
+    assert!((1.8..2.5).contains(&(last(thin) / thin.ideal_us)), "{thin:?}");
+}
+
+#[test]
+fn every_workload_delivers_all_its_bytes_and_a_run_depends_only_on_its_seed() {
+    for (scenario, change) in [
+        (
+            "victims",
+            "fabric.hosts=16 workload.senders=4 workload.flow_bytes=500kB workload.victim_bytes=200kB",
+        ),
+        ("collectives", "fabric.hosts=8 workload.flow_bytes=1MB"),
+        (
+            "collectives",
+            "fabric.hosts=8 workload.flow_bytes=100kB workload.kind=all-to-all protocol=ub",
+        ),
+        ("poisson", "workload.duration=200us fabric.loss=1% chunk=4"),
+    ] {
+        let [first, again, other] =
+            ["", "", "seed=2"].map(|seed| results(scenario, &format!("{change} {seed}")));
+        assert!(first == again && first[0].runs[0].per_flow != other[0].runs[0].per_flow);
+        for run in first.iter().flat_map(|variant| &variant.runs) {
+            let bytes: u64 = run.per_flow.iter().map(|flow| flow.bytes).sum();
+            assert_eq!((&run.problem, run.timeline.bytes.iter().sum()), (&None, bytes));
+        }
+    }
+}
+
+#[test]
+fn the_figures_are_the_workloads_and_the_fabric_is_the_same_whatever_the_hosts_assume() {
+    let small = "workload.senders=3 workload.flow_bytes=200kB";
+    let [usual, told] = ["", "rtt=100us"]
+        .map(|change| run("incast", &format!("none {small} cc=none:window=40 {change}")).remove(0));
+    assert_eq!(usual.queue_bytes_max, told.queue_bytes_max);
+    let lossy = run(
+        "incast",
+        &format!(
+            "eqds {small} protocol=ub workload.operation=read fabric.loss=10% cc=eqds:speculative=0"
+        ),
+    );
+    assert_eq!(lossy[0].data_packets, 3 * 49);
+    let idle = run("poisson", "default workload.load=0.0001 workload.duration=200ms");
+    assert!(idle[0].queue_bytes_max < 10_000);
+}
+
+#[test]
+fn flows_of_one_run_may_differ_in_their_algorithm() {
+    for protocol in ["roce", "ub"] {
+        let run =
+            &results("incast", &format!("none cc=eqds;nscc;swift protocol={protocol}"))[0].runs[0];
+        assert!(
+            run.problem.is_none()
+                && run.per_flow[..4]
+                    .iter()
+                    .map(|flow| flow.cc)
+                    .eq(["eqds", "nscc", "swift", "eqds"])
+        );
+    }
+}
