@@ -5,6 +5,7 @@ mod held;
 mod idle;
 mod perftest;
 mod ratios;
+mod simulator;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -67,6 +68,9 @@ fn main() -> Result<ExitCode> {
     }
     if "ub held".contains(&args.filter) {
         all_met &= held::run()?;
+    }
+    if "simulator".contains(&args.filter) {
+        all_met &= simulator::run(&args)?;
     }
     if "idle".contains(&args.filter) {
         all_met &= idle::run(&args)?;

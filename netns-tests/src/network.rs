@@ -57,9 +57,14 @@ impl Switch {
 
     /// From now on, drops the RDMA packets that match an nftables expression.
     pub fn drop_where(&self, condition: &str) {
+        self.apply(&format!("{condition} counter drop"));
+    }
+
+    /// From now on, runs an nftables rule on the RDMA packets.
+    pub fn apply(&self, rule: &str) {
         self.nft(&format!(
             "flush ruleset; add table bridge faults; add chain bridge faults forward {{ type filter hook forward priority 0; }}; \
-             add rule bridge faults forward udp dport 4791-4792 {condition} counter drop"
+             add rule bridge faults forward udp dport 4791-4792 {rule}"
         ));
     }
 

@@ -91,11 +91,17 @@ impl Program {
 impl Launcher {
     /// Makes the copy.
     pub fn new(setting: Setting) -> Self {
+        Self::from(setting, &built("anyrdma").with_file_name(""))
+    }
+
+    /// Makes it of the build in `source`.
+    pub fn from(setting: Setting, source: &Path) -> Self {
         let directory =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
         for name in ["anyrdma", "libibverbs.so", "librdmacm.so"] {
             // By another process, since one that a test forks meanwhile would keep the file busy.
-            Process::run(Command::new("install").arg(built(name)).arg(directory.path())).success();
+            Process::run(Command::new("install").arg(source.join(name)).arg(directory.path()))
+                .success();
         }
         Self { directory, setting }
     }

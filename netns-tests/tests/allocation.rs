@@ -39,12 +39,12 @@ fn drain(end: &End, mut count: usize) {
 #[test]
 fn no_operation_allocates_on_either_link() {
     for link in [LinkChoice::Xdp, LinkChoice::Udp] {
-        exercise_roce(link);
+        exercise_roce(link, false);
+        exercise_roce(link, true);
         exercise_unified_bus(link);
     }
 }
 
-/// Only without loss, since a channel allocates for what comes beyond a hole.
 fn exercise_unified_bus(link: LinkChoice) {
     let pair = pair();
     let [a, b] = [&pair.a, &pair.b]
@@ -78,10 +78,11 @@ fn exercise_unified_bus(link: LinkChoice) {
     assert!((0..20).any(|_| allocations_in(300) == 0));
 }
 
-fn exercise_roce(link: LinkChoice) {
+fn exercise_roce(link: LinkChoice, extension: bool) {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);
-    let [near, far] = [&pair.a, &pair.b].map(|host| open_with(host, |config| config.link = link));
+    let [near, far] = [&pair.a, &pair.b]
+        .map(|host| open_with(host, |config| (config.link, config.extension) = (link, extension)));
     let (a, b) = connect(&near, &far, |_| {});
     let (local, remote) = (a.region(&[1; 1 << 16]), b.region(&[2; 1 << 16]));
     // A polls, while B's background thread serves it.
@@ -112,7 +113,8 @@ fn exercise_roce(link: LinkChoice) {
     };
     assert_eq!(allocations_in(1000), 0);
     switch.lose_one_percent();
-    assert_eq!(allocations_in(20), 0);
+    // The pool of early packets grows until it fits the most that there have been.
+    assert!((0..if extension { 50 } else { 1 }).any(|_| allocations_in(20) == 0));
     let sent = near.counters().transport;
     assert!(sent.tx_packets > 150_000 && sent.retransmits > 0, "{sent:?}");
 }

@@ -5,6 +5,7 @@ mod bad_packets;
 mod connections;
 mod diagnostics;
 mod dissector;
+mod extension;
 mod lifecycle;
 mod progress;
 mod transfers;

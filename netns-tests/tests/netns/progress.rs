@@ -33,13 +33,21 @@ fn a_transfer_finishes_while_neither_application_calls() {
 fn a_loss_is_repaired_while_neither_application_calls() {
     let pair = pair();
     let switch = Switch::between(&pair, 1500);
-    let (near, far) = (open(&pair.a), open(&pair.b));
-    let (a, b) = connect(&near, &far, |_| {});
-    let sink = b.region(&[0]);
-    switch.drop_where("numgen inc mod 1000 == 0");
-    a.qp.post(Request::write(&[1], sink.remote())).unwrap();
-    eventually("the byte has arrived", || sink.to_vec() == [1]);
-    assert!(near.counters().transport.local_ack_timeout_err > 0);
+    for extension in [false, true] {
+        let [near, far] =
+            [&pair.a, &pair.b].map(|host| open_with(host, |config| config.extension = extension));
+        let (a, b) = connect(&near, &far, |options| {
+            options.timeout = options.timeout.filter(|_| !extension)
+        });
+        eventually("they have agreed", || a.qp.status().unwrap().is_extended == extension);
+        let sink = b.region(&[0]);
+        // The first WRITE ONLY.
+        switch.drop_where("@th,64,8 0x0a numgen inc mod 1000 == 0");
+        a.qp.post(Request::write(&[1], sink.remote())).unwrap();
+        eventually("the byte has arrived", || sink.to_vec() == [1]);
+        let counters = near.counters().transport;
+        assert!(if extension { counters.tail_probes } else { counters.local_ack_timeout_err } > 0);
+    }
 }
 
 #[test]
@@ -153,7 +161,13 @@ fn a_link_that_goes_down_fails_its_work_and_serves_again_once_it_is_up() {
             .unwrap();
     }
     for (a, _) in &connections {
-        assert!(a.completions.wait(PATIENCE).unwrap_err().to_string().contains("never answered"));
+        assert!(
+            a.completions
+                .wait(PATIENCE)
+                .unwrap_err()
+                .to_string()
+                .contains("check that it is running")
+        );
     }
     assert!(near.counters().link.dropped_link_stalled > 0);
     ip(&pair.a.namespace, "link set eth0 up");

@@ -71,7 +71,10 @@ fn congestion_marks_come_through_the_socket() {
     let rules = "add table bridge t; add chain bridge t c { type filter hook forward priority 0; }; \
         add rule bridge t c udp dport 4791 ip ecn set ce; add rule bridge t c udp dport 4791 ether type ip6 @nh,0,16 set 0x6030";
     Process::run(switch.namespace.command("nft").arg(rules)).success();
-    let (near, far) = (open_udp(&pair.a, None), open_udp(&pair.b, None));
+    // Without the extension, each WRITE is the only packet.
+    let [near, far] = [&pair.a, &pair.b].map(|host| {
+        open_with(host, |config| (config.link, config.extension) = (LinkChoice::Udp, false))
+    });
     for (count, ours, theirs) in [(1, pair.a.ipv4, pair.b.ipv4), (2, pair.a.ipv6, pair.b.ipv6)] {
         let (mut a, mut b) =
             (End::new(&near, |options| options.timeout = None), End::new(&far, |_| {}));

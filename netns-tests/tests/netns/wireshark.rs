@@ -126,7 +126,7 @@ fn wireshark_understands_what_perf_sends() {
 
 #[test]
 fn wireshark_understands_every_opcode_that_we_send() {
-    for ipv6 in [false, true] {
+    for (ipv6, extension) in [(false, false), (true, false), (false, true)] {
         let (pair, capture) = (
             pair_with(|wiring| wiring.mtu = if ipv6 { 9000 } else { 1500 }),
             tempfile::NamedTempFile::new().unwrap(),
@@ -136,7 +136,7 @@ fn wireshark_understands_every_opcode_that_we_send() {
         }
         send_every_opcode(
             &open_with(&pair.a, |config| config.capture = Some(capture.path().to_owned())),
-            &open(&pair.b),
+            &open_with(&pair.b, |config| config.extension = extension),
         );
         assert_wireshark_has_no_complaint(capture.path());
         let packets = assert_same_reading(capture.path());
@@ -146,7 +146,10 @@ fn wireshark_understands_every_opcode_that_we_send() {
                 .filter_map(|packet| packet[key].as_u64())
                 .collect::<std::collections::BTreeSet<_>>()
         };
-        assert_eq!(seen("opcode"), (0x00..=0x14).chain(0x20..=0x2B).chain([0x64, 0x65]).collect());
+        assert_eq!(
+            seen("opcode"),
+            (0x00..=0x14).chain(0x20..=0x2B).chain([0x64, 0x65, 0xDA]).collect()
+        );
         assert!(seen("syndrome").is_superset(&[0x1F, 0x2C, 0x62].into()));
     }
 }

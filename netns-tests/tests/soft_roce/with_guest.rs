@@ -86,6 +86,18 @@ fn in_a_container() {
     play_half(Setting::Container, true);
 }
 
+/// Every other test here has the defaults, which offer the extension too.
+#[test]
+fn dcqcn_works_toward_a_standard_peer() {
+    let [ours, theirs] = ["--cc dcqcn --paths spray ib_write_bw", "ib_write_bw"]
+        .map(|command| format!("{command} -F -n 50 -x 1"));
+    let served = Program { server: ours.clone(), client: format!("{theirs} {{}}") };
+    play(
+        Setting::Xdp,
+        &[(served, false), (Program { server: theirs, client: format!("{ours} {{}}") }, true)],
+    );
+}
+
 fn play_all(setting: Setting, options: &[&str]) {
     let perftests = options.iter().flat_map(|options| perftests(options));
     play(setting, &in_both_roles(examples().chain(perftests)));

@@ -23,6 +23,7 @@ macro_rules! in_each_setting {
 
 mod conduct;
 mod launcher;
+mod plugins;
 mod programs;
 mod rdma_core;
 mod scale;

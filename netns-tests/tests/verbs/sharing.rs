@@ -63,8 +63,11 @@ fn only_the_first_process_has_the_queues_and_the_others_say_so() {
     owner.server.signal(Signal::KILL);
     eventually("the program is detached", || !is_attached());
     second.assert_goes_on();
-    // Nobody told it, but it asks.
-    owner.client.wait_for("DISCONNECT EVENT");
+    // Nobody told it. Either a request of its was in flight, or it asks.
+    let has_noticed = |output: String| {
+        output.contains("DISCONNECT EVENT") || output.contains("stopped answering")
+    };
+    eventually("its client has noticed", || has_noticed(owner.client.output()));
 }
 
 #[test]
