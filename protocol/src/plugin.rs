@@ -28,11 +28,21 @@ pub fn unknown<'a>(kind: &str, name: &str, choices: impl IntoIterator<Item = &'a
     format!("unknown {kind} {name:?}{guess}; choose from: {}", choices.join(", "))
 }
 
+/// `choice` with `key` set to `value`, in place of any that it has.
+pub fn with_parameter(choice: &str, key: &str, value: &str) -> String {
+    let (name, given) = choice.split_once(':').unwrap_or((choice, ""));
+    let stays = |pair: &&str| !["", key].contains(&pair.split('=').next().unwrap_or(pair).trim());
+    let others = String::from_iter(given.split(',').filter(stays).flat_map(|pair| [pair, ","]));
+    format!("{name}:{others}{key}={value}")
+}
+
 /// The `key=value` pairs after a policy's name. One that the policy never asks for is an error.
 #[derive(Debug)]
 pub struct Parameters<'a> {
     given: BTreeMap<&'a str, &'a str>,
     known: Vec<&'static str>,
+    times: Vec<(&'static str, Duration)>,
+    rates: Vec<(&'static str, u64)>,
 }
 
 impl<'a> Parameters<'a> {
@@ -46,8 +56,8 @@ impl<'a> Parameters<'a> {
                 return Err(Error(format!("the parameter {key:?} is given twice")));
             }
         }
-        let known = Vec::new();
-        Ok(Self { given, known })
+        let (known, times, rates) = Default::default();
+        Ok(Self { given, known, times, rates })
     }
 
     fn take(&mut self, key: &'static str) -> Option<&'a str> {
@@ -85,12 +95,16 @@ impl<'a> Parameters<'a> {
 
     /// The time given for `key`, where the default depends on the link.
     pub fn optional_duration(&mut self, key: &'static str) -> Result<Option<Duration>, Error> {
-        self.parsed(key, format_args!("{}", text::DURATION), text::duration)
+        let time = self.parsed(key, format_args!("{}", text::DURATION), text::duration)?;
+        self.times.extend(time.map(|time| (key, time)));
+        Ok(time)
     }
 
     /// The bits per second given for `key`, such as `25G`.
     pub fn optional_rate(&mut self, key: &'static str) -> Result<Option<u64>, Error> {
-        self.parsed(key, format_args!("{}", text::RATE), text::rate)
+        let rate = self.parsed(key, format_args!("{}", text::RATE), text::rate)?;
+        self.rates.extend(rate.map(|rate| (key, rate)));
+        Ok(rate)
     }
 
     fn parsed<T>(
@@ -133,6 +147,23 @@ impl<T: ?Sized> Registry<T> {
 
     /// Builds the policy that `NAME` or `NAME:KEY=VALUE,...` describes.
     pub fn build(&self, choice: &str) -> Result<Arc<T>, Error> {
+        self.read(choice).map(|(policy, _)| policy)
+    }
+
+    /// The same choice for a network that is `factor` times slower: its times are longer, and its
+    /// rates lower.
+    pub fn slowed(&self, choice: &str, factor: u32) -> Result<String, Error> {
+        let (_, Parameters { times, rates, .. }) = self.read(choice)?;
+        let times =
+            times.iter().map(|&(key, time)| (key, format!("{}ns", (time * factor).as_nanos())));
+        let rates =
+            rates.iter().map(|&(key, rate)| (key, (rate / u64::from(factor.max(1))).to_string()));
+        let change =
+            |choice: String, (key, value): (_, String)| with_parameter(&choice, key, &value);
+        Ok(times.chain(rates).fold(choice.to_owned(), change))
+    }
+
+    fn read<'a>(&self, choice: &'a str) -> Result<(Arc<T>, Parameters<'a>), Error> {
         let (name, parameters) = choice.split_once(':').unwrap_or((choice, ""));
         let name = name.trim();
         let builder = self.builders.get(name);
@@ -142,7 +173,7 @@ impl<T: ?Sized> Registry<T> {
         let policy = builder(&mut parameters)?;
         match parameters.given.keys().next() {
             Some(key) => Err(Error(unknown(&format!("{name} parameter"), key, parameters.known))),
-            None => Ok(policy),
+            None => Ok((policy, parameters)),
         }
     }
 }
@@ -176,6 +207,16 @@ mod tests {
     fn parameters_override_defaults() {
         assert_eq!(build("probe"), Ok((0.5, Duration::ZERO)));
         assert_eq!(build("probe: period = 1.5ms, gain=1,"), Ok((1.0, Duration::from_micros(1500))));
+    }
+
+    #[test]
+    fn a_slower_network_changes_only_times_and_rates() {
+        let slowed = |choice| crate::congestion::Registry::default().slowed(choice, 100).unwrap();
+        assert_eq!(slowed("dcqcn"), "dcqcn");
+        assert_eq!(
+            slowed("dcqcn:interval=5us,ai=40000000,g=0.5"),
+            "dcqcn:g=0.5,interval=500000ns,ai=400000"
+        );
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct PeerStatus {
     pub mtu: Mtu,
     /// The channels that new work for it can take without a set-up.
     pub channels: usize,
+    /// The sum of its channels' congestion windows, in packets.
+    pub window: u32,
 }
 
 #[derive(Debug)]

@@ -85,6 +85,9 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The default [`timeout`](Self::timeout).
+    pub const USUAL_TIMEOUT: Duration = Duration::from_millis(16);
+
     /// The defaults.
     pub fn new(mtu: Mtu, congestion: Arc<dyn Algorithm>, paths: Arc<dyn Policy>) -> Self {
         Self {
@@ -93,7 +96,7 @@ impl Settings {
             paths,
             channels: 1,
             retransmission: Retransmission::default(),
-            timeout: Duration::from_millis(16),
+            timeout: Self::USUAL_TIMEOUT,
             retries: 7,
             idle: Duration::from_secs(30),
             tuning: Tuning::default(),

@@ -57,6 +57,9 @@ pub(crate) struct EndpointArgs {
     /// How Unified Bus resends what this end sends: selective or go-back-n [default: selective]
     #[arg(long, global = true, value_name = "NAME")]
     ub_retransmit: Option<String>,
+    /// How long Unified Bus first waits for an acknowledgement [default: 16ms]
+    #[arg(long, global = true, value_name = "TIME")]
+    ub_timeout: Option<String>,
     /// Have the background thread spin instead of sleeping; it needs a core of its own
     #[arg(long, global = true)]
     spin: bool,
@@ -99,6 +102,7 @@ impl EndpointArgs {
             ("socket_buffer", &self.socket_buffer),
             ("ub_channels", &self.ub_channels),
             ("ub_retransmit", &self.ub_retransmit),
+            ("ub_timeout", &self.ub_timeout),
         ];
         let given = flags.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?)));
         given.chain(self.spin.then_some(("spin", "true")))

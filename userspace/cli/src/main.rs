@@ -38,7 +38,7 @@ enum Command {
     Demo(demo::Args),
     /// Measure throughput or latency between two hosts
     Perf(perf::Args),
-    /// Compare congestion algorithms and path policies on a modelled fabric
+    /// Compare congestion algorithms and path policies on a modelled fabric, simulated or live, or on a real one
     Lab(lab::Args),
     /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
     Decode(decode::Args),
@@ -63,6 +63,10 @@ fn main() -> ExitCode {
         Err(error) if !error.is::<output::ReaderGone>() => {
             output::note(format_args!("anyrdma: {error:#}"));
             let is_usage = error.is::<Usage>()
+                || error.is::<anyrdma_lab::Mistake>()
+                || error
+                    .downcast_ref::<anyrdma_lab::Failure>()
+                    .is_some_and(|failure| failure.is_mistake)
                 || error.downcast_ref().is_some_and(anyrdma::Error::is_configuration);
             let usual = if is_usage { 2 } else { 1 };
             ExitCode::from(error.downcast_ref().map_or(usual, run::NotStarted::status))

@@ -69,12 +69,17 @@ pub(crate) fn run(args: &Args, verbosity: u8) -> Result<()> {
     if verbosity > 0 {
         command.env(variable("log"), if verbosity == 1 { "info" } else { "debug" });
     }
-    select_libraries(&mut command, &library_directory()?)?;
-    let cause = command.args(&args.command[1..]).exec();
-    Err(NotStarted { program: args.command[0].clone(), cause }.into())
+    become_command(command.args(&args.command[1..]))
 }
 
-fn variable(key: &str) -> String {
+/// Gives `command` our libraries and this process. Returns only if that fails.
+pub(crate) fn become_command(command: &mut Command) -> Result<()> {
+    select_libraries(command, &library_directory()?)?;
+    let cause = command.exec();
+    Err(NotStarted { program: command.get_program().to_owned(), cause }.into())
+}
+
+pub(crate) fn variable(key: &str) -> String {
     format!("ANYRDMA_{}", key.to_uppercase())
 }
 

@@ -2,13 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Output};
 use std::sync::Arc;
 use std::thread;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{
     CapabilitySet, LinkNameSpaceType, UnshareFlags, capabilities, move_into_link_name_space,
@@ -94,17 +95,31 @@ impl Namespace {
     /// Runs `ip` inside, and returns what it printed.
     pub fn ip<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<String, Error> {
         let arguments: Vec<_> = arguments.into_iter().collect();
-        let output = self.command("ip").args(&arguments).output().map_err(Error::NoIproute)?;
-        if !output.status.success() {
-            let message = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-            return Err(Error::Ip { arguments: arguments.join(" "), message });
-        }
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        printed(self.command("ip").args(&arguments).output(), &arguments.join(" "))
+    }
+
+    /// Has one `ip` run a command for each line, which is far faster than one each.
+    pub(crate) fn ip_script(&self, script: &str) -> Result<(), Error> {
+        let output = || {
+            let mut file = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
+            file.write_all(script.as_bytes()).and_then(|()| file.rewind())?;
+            self.command("ip").args(["-batch", "-"]).stdin(file).output()
+        };
+        printed(output(), "-batch").map(drop)
     }
 
     fn enter(&self) -> io::Result<()> {
         Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
+}
+
+fn printed(output: io::Result<Output>, arguments: &str) -> Result<String, Error> {
+    let output = output.map_err(Error::NoIproute)?;
+    if !output.status.success() {
+        let message = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        return Err(Error::Ip { arguments: arguments.to_owned(), message });
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// A namespace belongs to a thread, so the caller's own is left as it was.

@@ -60,6 +60,10 @@ impl Channels {
         (established.count(), self.half_open.len())
     }
 
+    pub(in crate::ub) fn window(&self, index: u32) -> u32 {
+        self.table.get(index as usize).map_or(0, |channel| channel.sender.ledger.window())
+    }
+
     pub(super) fn admit(&mut self, index: usize) {
         self.ready.admit(index);
         self.timers.admit(index);

@@ -242,7 +242,8 @@ impl Device {
         let peer = self.shared.peers.get(peer)?;
         let channels =
             peer.members.iter().filter(|&&member| self.channels.takes_work(now, member)).count();
-        Ok(PeerStatus { link: peer.route.link.id, mtu: peer.mtu, channels })
+        let window = peer.members.iter().flatten().map(|&index| self.channels.window(index)).sum();
+        Ok(PeerStatus { link: peer.route.link.id, mtu: peer.mtu, channels, window })
     }
 }
 

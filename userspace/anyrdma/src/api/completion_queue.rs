@@ -7,6 +7,7 @@ use anyrdma_protocol::roce::CqId;
 
 use super::Handle;
 use super::queue_pair::explain;
+use crate::engine::Awaited;
 use crate::{Completion, Result, Status};
 
 /// Where finished work is reported, in the order in which each queue was given it.
@@ -44,6 +45,12 @@ impl CompletionQueue {
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
         let completion = self.0.handle.wait(self.0.id, timeout)?;
         self.check(&completion).map(|()| completion)
+    }
+
+    /// Sleeps until something has finished, for at most `timeout`, while the background thread drives.
+    /// It may return early. Unlike [`wait`](Self::wait) it never spins, and takes no completion.
+    pub fn sleep(&self, timeout: Duration) {
+        self.0.handle.sleep(Awaited::Cq(self.0.id), timeout);
     }
 
     /// Turns a failed completion into an error that names the root cause.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyrdma_protocol::congestion::{self, Needs};
 use anyrdma_protocol::delivery::Tuning;
 use anyrdma_protocol::multipath;
+use anyrdma_protocol::ub::Settings;
 use anyrdma_protocol::wire::ip::Tag;
 use anyrdma_protocol::wire::roce::Mtu;
 
@@ -73,6 +74,8 @@ pub struct Config {
     pub ub_channels: u8,
     /// How Unified Bus recovers what this end sends from loss: selectively by default.
     pub ub_retransmit: Retransmission,
+    /// How long a channel first waits for an acknowledgement: 16 ms by default. Raise it for a long path.
+    pub ub_timeout: Duration,
     /// A pcap file to record every packet in, with `%p` for the process ID. An existing file is
     /// replaced.
     pub capture: Option<PathBuf>,
@@ -107,6 +110,7 @@ impl Default for Config {
             gids: GidLayout::default(),
             ub_channels: 1,
             ub_retransmit: Retransmission::default(),
+            ub_timeout: Settings::USUAL_TIMEOUT,
             algorithms,
             path_policies,
         }

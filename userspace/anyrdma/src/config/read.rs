@@ -16,7 +16,7 @@ use crate::{Error, GidLayout, Result, XdpMode};
 const TAKEN_ETHER_TYPES: [u16; 5] = [0x0800, 0x0806, 0x8100, 0x86DD, 0x88A8];
 
 impl Config {
-    const KEYS: [&str; 20] = [
+    const KEYS: [&str; 21] = [
         "iface",
         "link",
         "xdp_mode",
@@ -37,6 +37,7 @@ impl Config {
         "gids",
         "ub_channels",
         "ub_retransmit",
+        "ub_timeout",
     ];
 
     /// The defaults, overridden by `file` (or else `ANYRDMA_CONFIG`), then by `ANYRDMA_*` variables.
@@ -137,6 +138,11 @@ impl Config {
                         ));
                     }
                 }
+            }
+            "ub_timeout" => {
+                let time = text::duration(value).filter(|time| time.as_micros() >= 1);
+                self.ub_timeout =
+                    time.ok_or_else(|| invalid("a time from 1us to 60s, with its unit"))?;
             }
             "spin" => self.spin = text::flag(value).ok_or_else(|| invalid("true or false"))?,
             "extension" => {

@@ -183,6 +183,7 @@ impl Runtime {
         let paths = config.path_policies.build(if may_spray { &config.paths } else { "single" })?;
         let mut settings = ub::Settings::new(mtu, config.algorithms.build(&config.cc)?, paths);
         settings.tuning = config.tuning(self.interface.speed);
+        settings.timeout = config.ub_timeout;
         (settings.channels, settings.retransmission) = (config.ub_channels, config.ub_retransmit);
         let secret = crate::raw::random::<16>()?.map(|word| word as u8);
         self.with(|engine| {
@@ -252,7 +253,7 @@ impl Runtime {
         self.wait_for(Awaited::Cq(cq), timeout, || self.poll(cq, &mut out)).map(|()| out[0])
     }
 
-    fn sleep(&self, awaited: Awaited, timeout: Duration) {
+    pub(crate) fn sleep(&self, awaited: Awaited, timeout: Duration) {
         let me = thread::current();
         // If a completion has just come, leaving the lock unparks us, and parking returns at once.
         self.with(|engine| {

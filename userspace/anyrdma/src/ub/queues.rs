@@ -54,6 +54,12 @@ impl Jfc {
         self.check(&out[0]).map(|()| out[0])
     }
 
+    /// Sleeps until something has finished, for at most `timeout`, while the background thread drives.
+    /// It may return early. Unlike [`wait`](Self::wait) it never spins, and takes no completion.
+    pub fn sleep(&self, timeout: Duration) {
+        self.0.handle.sleep(Awaited::Jfc(self.0.id), timeout);
+    }
+
     /// Turns a failed completion into an error.
     #[inline]
     pub fn check(&self, completion: &Completion) -> Result<()> {

@@ -28,6 +28,8 @@ pub struct Path {
     pub mtu: Mtu,
     /// The channels that new requests can take without a set-up.
     pub channels: usize,
+    /// The sum of their congestion windows, in packets.
+    pub window: u32,
 }
 
 impl Peer {
@@ -43,7 +45,7 @@ impl Peer {
     pub(super) fn path(&self) -> Result<Path> {
         let status = self.handle.with_ub(|ub, _| ub.peer_status(now(), self.id))?;
         let link = self.handle.with(|engine| engine.links.kinds()[usize::from(status.link)]);
-        Ok(Path { link, mtu: status.mtu, channels: status.channels })
+        Ok(Path { link, mtu: status.mtu, channels: status.channels, window: status.window })
     }
 }
 

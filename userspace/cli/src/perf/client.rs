@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use anyrdma::{Access, Endpoint, Region};
+use anyrdma_lab::pattern;
 use hdrhistogram::Histogram;
 
 use super::connection::{Connection, Roce};
 use super::control::{Control, Message};
 use super::report::{counted, retransmits};
 use super::unified_bus::UnifiedBus;
-use super::{Operation, Plan, Report, pattern};
+use super::{Operation, Plan, Report};
 
 /// The most messages per completion.
 const SIGNAL_INTERVAL: u64 = 32;
@@ -156,7 +157,7 @@ impl<'a, C: Connection> Client<'a, C> {
                 if matches!(operation, Operation::Read | Operation::Load)
                     || self.plan.is_ping_pong() =>
             {
-                pattern::check(&self.sink, self.plan.bytes(messages), round)
+                Ok(pattern::check(&self.sink, self.plan.bytes(messages), round)?)
             }
             _ => self.ask(&Message::Check { round, messages }).map(drop),
         }

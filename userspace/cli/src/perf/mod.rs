@@ -5,7 +5,6 @@
 mod client;
 mod connection;
 mod control;
-mod pattern;
 mod plan;
 mod report;
 mod server;

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use anyrdma::{Access, Counters, Endpoint};
+use anyrdma_lab::pattern;
 
 use super::connection::{Connection, Finished, Roce};
 use super::control::{Control, Message};
 use super::plan::RECEIVES;
 use super::report::{Summary, counted, retransmits};
 use super::unified_bus::UnifiedBus;
-use super::{Operation, Plan, pattern};
+use super::{Operation, Plan};
 
 /// A client says hello as soon as it has connected.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);

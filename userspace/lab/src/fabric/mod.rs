@@ -1,6 +1,7 @@
 //! A modelled fabric of output-queued switches. It has no clock, and does not look into packets.
 
 mod agenda;
+mod measure;
 mod port;
 mod spec;
 mod topology;
@@ -10,7 +11,9 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::congestion::{Algorithm, Arrival, Feedback, LinkInfo};
+use anyrdma_protocol::wire::extension::Message;
 use anyrdma_protocol::wire::ip::{DSCP_TRIMMED, ECN_MARKED};
+use anyrdma_protocol::wire::roce;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -24,6 +27,8 @@ pub(crate) type Time = u64;
 
 /// What is left of a trimmed packet on the wire: its headers, up to 16 bytes past UDP's.
 const TRIMMED_BYTES: u32 = 82;
+/// What a host's own queue holds. Simulated hosts wait for their link, but real ones cannot see it.
+const HOST_BUFFER: u64 = 16 << 20;
 /// The least that a port's urgent queue holds.
 const URGENT_BUFFER: u64 = 1 << 20;
 
@@ -38,6 +43,17 @@ pub(crate) fn instant(time: Time) -> Instant {
 /// How long `bytes` take at `rate` bits per second.
 pub(crate) fn wire_time(bytes: u64, rate: u64) -> Time {
     (bytes as f64 * 8e12 / rate as f64) as Time
+}
+
+pub(crate) fn is_roce_control(header: &roce::Header) -> bool {
+    use roce::Operation::{Acknowledge, CongestionNotification, Extension};
+    matches!(header.operation, Acknowledge(_) | CongestionNotification | Extension)
+}
+
+/// Whether a control packet with this payload may. A probe stands in for a data packet, and would
+/// have the ones that it overtook taken for lost.
+pub(crate) fn may_overtake(payload: &[u8]) -> bool {
+    !matches!(Message::parse(payload), Ok(Message::Probe(..)))
 }
 
 /// What switches see of a packet, and the rest of it.
@@ -114,6 +130,8 @@ pub(crate) struct Fabric<T> {
     salt: u64,
     random: fastrand::Rng,
     pub(crate) counts: Counts,
+    /// The deepest switch queue since the last sample.
+    recent_depth: u64,
 }
 
 impl<T> Fabric<T> {
@@ -156,6 +174,7 @@ impl<T> Fabric<T> {
             salt: random.u64(..),
             random,
             counts: Counts::default(),
+            recent_depth: 0,
         }
     }
 
@@ -167,16 +186,7 @@ impl<T> Fabric<T> {
             port.outage = now + time(fail_at)..repair_at.map_or(Time::MAX, |at| now + time(at));
         }
         self.ports.iter_mut().for_each(|port| port.start_measuring(now));
-        (self.origin, self.counts) = (Some(now), Counts::default());
-    }
-
-    /// The mean of the switch queue whose mean is highest, and the deepest that any has been.
-    pub(crate) fn queue_bytes(&self, now: Time) -> (f64, u64) {
-        let ports =
-            || (0..).zip(&self.ports).filter(|&(port, _)| !self.is_host(port)).map(|both| both.1);
-        let mean =
-            ports().map(|port| port.mean_depth(now - self.origin.unwrap_or(0))).fold(0.0, f64::max);
-        (mean, ports().map(|port| port.deepest).max().unwrap_or(0))
+        (self.origin, self.counts, self.recent_depth) = (Some(now), Counts::default(), 0);
     }
 
     fn is_host(&self, port: u32) -> bool {
@@ -231,6 +241,9 @@ impl<T> Fabric<T> {
         let is_host = self.is_host(index);
         let (packet, port) =
             (&mut self.packets[key as usize].packet, &mut self.ports[index as usize]);
+        if is_host && port.data.bytes + port.urgent.bytes > HOST_BUFFER {
+            return self.drop(key);
+        }
         let mut is_urgent =
             packet.is_trimmed() || (packet.may_overtake && (self.has_priority || is_host));
         let mut fits = is_host
@@ -314,6 +327,8 @@ impl<T> Fabric<T> {
         seen.marked =
             self.spec.ecn && queue > low && (queue >= high || self.random.f64() < chance());
         (seen.bytes, seen.feedback) = (packet.payload, Feedback::from_tag(packet.cci.unwrap_or(0)));
+        self.recent_depth = self.recent_depth.max(queue + u64::from(packet.bytes));
+        port.carried += u64::from(packet.bytes) * u64::from(!packet.is_control);
         port.halves.iter_mut().for_each(|half| half.on_dequeue(instant(now), queue, &mut seen));
         packet.cci = packet.cci.map(|_| seen.feedback.tag());
         if seen.marked

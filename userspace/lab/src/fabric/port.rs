@@ -39,6 +39,8 @@ pub(super) struct Port {
     byte_time: u128,
     measured_at: Time,
     pub(super) deepest: u64,
+    /// The bytes of the data packets that have left it.
+    pub(super) carried: u64,
 }
 
 impl Port {
@@ -76,7 +78,8 @@ impl Port {
     }
 
     pub(super) fn start_measuring(&mut self, now: Time) {
-        (self.byte_time, self.measured_at, self.deepest) = (0, now, self.data.bytes);
+        (self.byte_time, self.measured_at, self.deepest, self.carried) =
+            (0, now, self.data.bytes, 0);
     }
 
     pub(super) fn mean_depth(&self, over: Time) -> f64 {

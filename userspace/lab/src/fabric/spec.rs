@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyrdma_protocol::congestion::LinkInfo;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Shape {
     LeafSpine,
+    #[default]
     FatTree,
 }
 
@@ -16,6 +17,12 @@ pub(crate) enum Depth {
     Bytes(u64),
     /// In bandwidth-delay products.
     Bdps(f64),
+}
+
+impl Default for Depth {
+    fn default() -> Self {
+        Self::Bytes(0)
+    }
 }
 
 impl Depth {
@@ -28,7 +35,7 @@ impl Depth {
 }
 
 /// The fields are named like their keys, which docs/lab.md explains.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Spec {
     pub(crate) topology: Shape,
     pub(crate) hosts: u32,
@@ -52,35 +59,6 @@ pub(crate) struct Spec {
     pub(crate) failed_links: u32,
     pub(crate) fail_at: Duration,
     pub(crate) repair_at: Option<Duration>,
-}
-
-impl Default for Spec {
-    fn default() -> Self {
-        Self {
-            topology: Shape::FatTree,
-            hosts: 16,
-            hosts_per_leaf: 8,
-            spines: None,
-            oversubscription: 1,
-            rate: 100_000_000_000,
-            delay: Duration::from_micros(1),
-            buffer: Depth::Bdps(5.0),
-            ecn: true,
-            ecn_min: Depth::Bdps(0.2),
-            ecn_max: Depth::Bdps(0.8),
-            ecn_probability: 1.0,
-            trimming: false,
-            pfc: false,
-            priority: None,
-            flow_rate: None,
-            loss: 0.0,
-            slow_links: 0,
-            slow_rate: None,
-            failed_links: 0,
-            fail_at: Duration::ZERO,
-            repair_at: None,
-        }
-    }
 }
 
 impl Spec {

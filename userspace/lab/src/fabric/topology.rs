@@ -43,8 +43,12 @@ impl Topology {
         }
     }
 
+    pub(super) fn leaves(&self) -> u32 {
+        self.pods * self.leaves_per_pod
+    }
+
     fn first_spine_cable(&self) -> u32 {
-        self.hosts + self.pods * self.leaves_per_pod * self.spines
+        self.hosts + self.leaves() * self.spines
     }
 
     pub(crate) fn ports(&self) -> usize {
@@ -99,7 +103,7 @@ mod tests {
     fn a_fat_tree_has_the_published_numbers_of_cables_and_paths() {
         for k in [4_u32, 8, 16] {
             let hosts = k.pow(3) / 4;
-            let tree = Topology::new(&Spec { hosts, ..Spec::default() });
+            let tree = Topology::new(&Spec { hosts, oversubscription: 1, ..Spec::default() });
             let mut random = fastrand::Rng::with_seed(1);
             let paths =
                 BTreeSet::from_iter((0..5000).map(|_| tree.route(0, hosts - 1, random.u64(..))));

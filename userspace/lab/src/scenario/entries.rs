@@ -1,5 +1,7 @@
 //! A scenario file as a list of keys and values, each of which knows where it was written.
 
+use std::borrow::Cow;
+
 use anyrdma_protocol::text;
 use toml::de::{DeTable, DeValue};
 
@@ -16,16 +18,17 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn from_flag(flag: &str) -> Result<Self, Mistake> {
-        let origin = format!("--set {flag}");
-        let (key, value) = flag.split_once('=').ok_or_else(|| {
+    pub(super) fn new(key: &str, value: &str, origin: &str) -> Self {
+        let (key, value) = (key.trim().replace('-', "_"), value.to_owned());
+        Self { key, value, origin: origin.to_owned() }
+    }
+
+    pub(super) fn from_flag(flag: &str, pair: &str) -> Result<Self, Mistake> {
+        let origin = format!("{flag} {pair}");
+        let (key, value) = pair.split_once('=').ok_or_else(|| {
             Mistake::at(&origin, "write it as KEY=VALUE, such as fabric.hosts=128")
         })?;
-        Ok(Self {
-            key: key.trim().replace('-', "_"),
-            value: value.trim().trim_matches('"').to_owned(),
-            origin,
-        })
+        Ok(Self::new(key, value.trim().trim_matches('"'), &origin))
     }
 }
 
@@ -43,19 +46,20 @@ struct Reader<'a> {
 
 impl Entries {
     pub(super) fn parse(file: &str, text: &str) -> Result<Self, Mistake> {
+        let text = &String::from_iter(text.split_inclusive('\n').map(quote_bare_value));
         let (reader, mut entries) = (Reader { file, text }, Self::default());
         let table = DeTable::parse(text).map_err(|error| {
             let problem = format!(
                 "{}; write each key as key = \"value\", with straight quotes",
                 error.message()
             );
-            Mistake::at(&reader.origin(error.span().map_or(0, |span| span.start)), problem)
+            Mistake::at(reader.origin(error.span().map_or(0, |span| span.start)), problem)
         })?;
         let mut table = table.into_inner();
         if let Some(variants) = table.remove("variant") {
             let misplaced = |offset| {
                 Mistake::at(
-                    &reader.origin(offset),
+                    reader.origin(offset),
                     "start each variant with [[variant]], in double brackets",
                 )
             };
@@ -135,5 +139,21 @@ fn scalar(value: &DeValue<'_>) -> Option<String> {
         DeValue::Float(number) => Some(number.to_string()),
         DeValue::Boolean(flag) => Some(flag.to_string()),
         _ => None,
+    }
+}
+
+/// TOML wants quotes around `100G`, and people leave them out.
+fn quote_bare_value(line: &str) -> Cow<'_, str> {
+    let (code, rest) = line.split_at(line.find(['#', '\n']).unwrap_or(line.len()));
+    let is_plain = |c: char| c.is_alphanumeric() || " \t._,:=/%-".contains(c);
+    match code.split_once('=').map(|(key, value)| (key, value.trim())) {
+        Some((key, value))
+            if code.chars().all(is_plain)
+                && !value.is_empty()
+                && DeValue::parse(value).is_err() =>
+        {
+            format!("{key}= \"{value}\" {rest}").into()
+        }
+        _ => line.into(),
     }
 }

@@ -9,23 +9,14 @@ use anyrdma_protocol::plugin::unknown;
 use anyrdma_protocol::roce::limits;
 use anyrdma_protocol::text;
 use anyrdma_protocol::wire::roce::Mtu;
+use anyrdma_protocol::{congestion, multipath};
 
-use super::{Plugins, Protocol, Setup, read_text};
+use super::{Plugins, Protocol, Setup, read_text, units};
+use crate::compare::Metric;
 use crate::fabric::{Depth, Shape};
 use crate::workload::{Kind, Sizes};
 
 const MAX_HOSTS: u32 = 16_384;
-const BYTE_UNITS: [(&str, f64); 9] = [
-    ("KiB", 1024.0),
-    ("MiB", 1_048_576.0),
-    ("GiB", 1_073_741_824.0),
-    ("kB", 1e3),
-    ("KB", 1e3),
-    ("MB", 1e6),
-    ("GB", 1e9),
-    ("B", 1.0),
-    ("", 1.0),
-];
 
 /// What was written for a key, and what is needed to make sense of it.
 pub(super) struct Value<'a> {
@@ -36,44 +27,49 @@ pub(super) struct Value<'a> {
     pub(super) plugins: &'a Plugins,
 }
 
-type Apply = fn(&mut Setup, &Value<'_>) -> Result<(), String>;
+pub(super) struct Key {
+    pub(super) name: &'static str,
+    pub(super) default: &'static str,
+    pub(super) apply: fn(&mut Setup, &Value<'_>) -> Result<(), String>,
+}
 
 macro_rules! keys {
-    (|$value:ident| $($key:literal => $($field:ident).+ = $parse:expr,)*) => {
-        const KEYS: &[(&str, Apply)] = &[$(($key, |setup, $value| {
+    (|$value:ident| $($name:literal, $default:expr => $($field:ident).+ = $parse:expr,)*) => {
+        pub(super) const KEYS: &[Key] = &[$(Key { name: $name, default: $default, apply: |setup, $value| {
             setup.$($field).+ = $parse;
             Ok(())
-        }),)*];
+        }},)*];
     };
 }
 
 keys! { |v|
-    "seed" => seed = v.whole(0..=u32::MAX)?,
-    "seeds" => seeds = v.whole(1..=1000)?,
-    "limit" => limit = v.duration()?,
-    "fabric.topology" => fabric.topology = v.choice(&[("fat-tree", Shape::FatTree), ("leaf-spine", Shape::LeafSpine)])?,
-    "fabric.hosts" => fabric.hosts = v.whole(2..=MAX_HOSTS)?,
-    "fabric.hosts_per_leaf" => fabric.hosts_per_leaf = v.whole(1..=256)?,
-    "fabric.spines" => fabric.spines = Some(v.whole(1..=64)?),
-    "fabric.oversubscription" => fabric.oversubscription = v.whole(1..=64)?,
-    "fabric.rate" => fabric.rate = v.rate()?,
-    "fabric.delay" => fabric.delay = v.short_duration()?,
-    "fabric.buffer" => fabric.buffer = v.depth()?,
-    "fabric.ecn" => fabric.ecn = v.flag()?,
-    "fabric.ecn_min" => fabric.ecn_min = v.depth()?,
-    "fabric.ecn_max" => fabric.ecn_max = v.depth()?,
-    "fabric.ecn_probability" => fabric.ecn_probability = v.share(1.0)?,
-    "fabric.trimming" => fabric.trimming = v.flag()?,
-    "fabric.pfc" => fabric.pfc = v.flag()?,
-    "fabric.priority" => fabric.priority = Some(v.flag()?),
-    "fabric.flow_rate" => fabric.flow_rate = Some(v.rate()?),
-    "fabric.loss" => fabric.loss = v.share(0.5)?,
-    "fabric.slow_links" => fabric.slow_links = v.whole(0..=256)?,
-    "fabric.slow_rate" => fabric.slow_rate = Some(v.rate()?),
-    "fabric.failed_links" => fabric.failed_links = v.whole(0..=256)?,
-    "fabric.fail_at" => fabric.fail_at = v.duration()?,
-    "fabric.repair_at" => fabric.repair_at = Some(v.duration()?),
-    "workload.kind" => workload.kind = v.choice(&[
+    "seed", "1" => seed = v.whole(0..=u32::MAX)?,
+    "seeds", "1" => seeds = v.whole(1..=1000)?,
+    "limit", "10s" => limit = v.duration()?,
+    "metric", "fct_us_max" => metric = v.text.parse::<Metric>()?,
+    "fabric.topology", "fat-tree" => fabric.topology = v.choice(&[("fat-tree", Shape::FatTree), ("leaf-spine", Shape::LeafSpine)])?,
+    "fabric.hosts", "16" => fabric.hosts = v.whole(2..=MAX_HOSTS)?,
+    "fabric.hosts_per_leaf", "8" => fabric.hosts_per_leaf = v.whole(1..=256)?,
+    "fabric.spines", "auto" => fabric.spines = v.optional(|v| v.whole(1..=64))?,
+    "fabric.oversubscription", "1" => fabric.oversubscription = v.whole(1..=64)?,
+    "fabric.rate", "100G" => fabric.rate = v.rate()?,
+    "fabric.delay", "1us" => fabric.delay = v.short_duration()?,
+    "fabric.buffer", "5 bdp" => fabric.buffer = v.depth()?,
+    "fabric.ecn", "true" => fabric.ecn = v.flag()?,
+    "fabric.ecn_min", "0.2 bdp" => fabric.ecn_min = v.depth()?,
+    "fabric.ecn_max", "0.8 bdp" => fabric.ecn_max = v.depth()?,
+    "fabric.ecn_probability", "1" => fabric.ecn_probability = v.share(1.0)?,
+    "fabric.trimming", "false" => fabric.trimming = v.flag()?,
+    "fabric.pfc", "false" => fabric.pfc = v.flag()?,
+    "fabric.priority", "auto" => fabric.priority = v.optional(Value::flag)?,
+    "fabric.flow_rate", "none" => fabric.flow_rate = v.optional(Value::rate)?,
+    "fabric.loss", "0" => fabric.loss = v.share(0.5)?,
+    "fabric.slow_links", "0" => fabric.slow_links = v.whole(0..=256)?,
+    "fabric.slow_rate", "auto" => fabric.slow_rate = v.optional(Value::rate)?,
+    "fabric.failed_links", "0" => fabric.failed_links = v.whole(0..=256)?,
+    "fabric.fail_at", "0s" => fabric.fail_at = v.duration()?,
+    "fabric.repair_at", "none" => fabric.repair_at = v.optional(Value::duration)?,
+    "workload.kind", "incast" => workload.kind = v.choice(&[
         ("incast", Kind::Incast),
         ("permutation", Kind::Permutation),
         ("incast-and-permutation", Kind::IncastAndPermutation),
@@ -81,30 +77,29 @@ keys! { |v|
         ("all-reduce", Kind::AllReduce),
         ("poisson", Kind::Poisson),
     ])?,
-    "workload.operation" => workload.is_read = v.choice(&[("write", false), ("read", true)])?,
-    "workload.senders" => workload.senders = Some(v.whole(1..=MAX_HOSTS - 1)?),
-    "workload.flow_bytes" => workload.flow_bytes = v.bytes()?,
-    "workload.victim_bytes" => workload.victim_bytes = Some(v.bytes()?),
-    "workload.sizes" => workload.sizes = Some(v.sizes()?),
-    "workload.load" => workload.load = v.share(1.0)?,
-    "workload.duration" => workload.duration = v.duration()?,
-    "endpoint.protocol" => endpoint.protocol = v.choice(&[("roce", Protocol::Roce), ("ub", Protocol::Ub)])?,
-    "endpoint.cc" => endpoint.cc = v.list(|name| v.plugins.algorithms.build(name))?,
-    "endpoint.paths" => endpoint.paths = v.plugins.path_policies.build(v.text).map_err(|error| error.0)?,
-    "endpoint.extension" => endpoint.extension = v.flag()?,
-    "endpoint.mtu" => endpoint.mtu = v.or_else(v.text.parse().ok().and_then(Mtu::new), "256, 512, 1024, 2048 or 4096")?,
-    "endpoint.chunk" => endpoint.chunk = v.whole(1..=1024)? as u16,
-    "endpoint.rtt" => endpoint.rtt = Some(v.short_duration()?),
-    "endpoint.timeout" => endpoint.timeout = Some(v.short_duration()?),
+    "workload.operation", "write" => workload.is_read = v.choice(&[("write", false), ("read", true)])?,
+    "workload.senders", "auto" => workload.senders = v.optional(|v| v.whole(1..=MAX_HOSTS - 1))?,
+    "workload.flow_bytes", "2000000" => workload.flow_bytes = v.bytes()?,
+    "workload.victim_bytes", "auto" => workload.victim_bytes = v.optional(Value::bytes)?,
+    "workload.sizes", "none" => workload.sizes = v.optional(Value::sizes)?,
+    "workload.load", "0.5" => workload.load = v.share(1.0)?,
+    "workload.duration", "1ms" => workload.duration = v.duration()?,
+    "endpoint.protocol", "roce" => endpoint.protocol = v.choice(&[("roce", Protocol::Roce), ("ub", Protocol::Ub)])?,
+    "endpoint.cc", congestion::DEFAULT => endpoint.cc = v.list(|name| v.plugins.algorithms.build(name))?,
+    "endpoint.paths", multipath::DEFAULT => endpoint.paths = v.plugins.path_policies.build(v.text).map_err(|error| error.0)?,
+    "endpoint.extension", "true" => endpoint.extension = v.flag()?,
+    "endpoint.mtu", "4096" => endpoint.mtu = v.or_else(v.size()?.and_then(|bytes| Mtu::new(bytes as u32)), "256, 512, 1024, 2048 or 4096")?,
+    "endpoint.chunk", "auto" => endpoint.chunk = v.optional(|v| Ok(v.whole(1..=1024)? as u16))?,
+    "endpoint.rtt", "auto" => endpoint.rtt = v.optional(Value::short_duration)?,
+    "endpoint.timeout", "auto" => endpoint.timeout = v.optional(Value::short_duration)?,
 }
 
-/// The full name of a key. An endpoint's need no section.
-pub(super) fn resolve(key: &str) -> Result<(&'static str, Apply), String> {
-    let find = |name: &str| KEYS.iter().copied().find(|known| known.0 == name);
+/// An endpoint's keys need no section.
+pub(super) fn resolve(key: &str) -> Result<&'static Key, String> {
+    let find = |name: &str| KEYS.iter().find(|known| known.name == name);
     find(key).or(find(&format!("endpoint.{key}"))).ok_or_else(|| {
         let (section, name) = key.split_once('.').unwrap_or(("", key));
-        let split =
-            |known: &(&'static str, Apply)| known.0.split_once('.').unwrap_or(("", known.0));
+        let split = |known: &Key| known.name.split_once('.').unwrap_or(("", known.name));
         let is_near = |(within, _): &(&str, &str)| {
             *within == section || (section.is_empty() && *within == "endpoint")
         };
@@ -112,7 +107,7 @@ pub(super) fn resolve(key: &str) -> Result<(&'static str, Apply), String> {
             _ if !["", "fabric", "workload", "endpoint"].contains(&section) => {
                 unknown("section", section, ["fabric", "workload", "endpoint", "variant"])
             }
-            Some((elsewhere, _)) => format!("unknown key {key:?} (did you mean `{elsewhere}`?)"),
+            Some(elsewhere) => format!("unknown key {key:?} (did you mean `{}`?)", elsewhere.name),
             None => unknown(
                 format!("{section} key").trim(),
                 name,
@@ -125,6 +120,14 @@ pub(super) fn resolve(key: &str) -> Result<(&'static str, Apply), String> {
 impl Value<'_> {
     fn or_else<T>(&self, parsed: Option<T>, expected: &str) -> Result<T, String> {
         parsed.ok_or_else(|| format!("{} must be {expected}, not {:?}", self.key, self.text))
+    }
+
+    fn optional<T>(
+        &self,
+        parse: impl FnOnce(&Self) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let is_unset = ["auto", "none"].contains(&self.text.trim().to_lowercase().as_str());
+        if is_unset { Ok(None) } else { parse(self).map(Some) }
     }
 
     fn whole(&self, allowed: RangeInclusive<u32>) -> Result<u32, String> {
@@ -156,7 +159,9 @@ impl Value<'_> {
     }
 
     fn rate(&self) -> Result<u64, String> {
-        self.or_else(text::rate(self.text), text::RATE)
+        let is_in_bytes = ["B", "Bps", "B/s"].iter().any(|unit| self.text.trim().ends_with(unit));
+        let doubt = if is_in_bytes { ", which may mean bits or bytes" } else { "" };
+        self.or_else(text::rate(self.text), text::RATE).map_err(|problem| problem + doubt)
     }
 
     fn duration(&self) -> Result<Duration, String> {
@@ -169,16 +174,12 @@ impl Value<'_> {
         self.or_else(time, "a time from 1ns to 100ms, with its unit")
     }
 
-    fn size(&self) -> Option<f64> {
-        // In `2.000`, the point may be meant to separate thousands.
-        let is_doubtful = self.text.contains('.') && !self.text.contains(char::is_alphabetic);
-        text::scaled(&self.text.replace('_', ""), &BYTE_UNITS)
-            .map(f64::round)
-            .filter(|_| !is_doubtful)
+    fn size(&self) -> Result<Option<f64>, String> {
+        units::size(self.text).map_err(|doubt| format!("{}: {doubt}", self.key))
     }
 
     fn bytes(&self) -> Result<u32, String> {
-        let bytes = self.size().filter(|bytes| (1.0..=limits::MESSAGE.into()).contains(bytes));
+        let bytes = self.size()?.filter(|bytes| (1.0..=limits::MESSAGE.into()).contains(bytes));
         self.or_else(
             bytes.map(|bytes| bytes as u32),
             "a whole number of bytes up to 2GiB, such as 2000000, \"2MB\" or \"64KiB\"",
@@ -188,7 +189,7 @@ impl Value<'_> {
     fn depth(&self) -> Result<Depth, String> {
         let bdps = text::scaled(&self.text.to_lowercase(), &[("bdp", 1.0)])
             .filter(|count| (0.0..=1000.0).contains(count));
-        let bytes = self.size().filter(|bytes| (0.0..=1e9).contains(bytes));
+        let bytes = self.size()?.filter(|bytes| (0.0..=1e9).contains(bytes));
         self.or_else(
             bdps.map(Depth::Bdps).or(bytes.map(|bytes| Depth::Bytes(bytes as u64))),
             "up to \"1000 bdp\" or \"1GB\"",
@@ -214,7 +215,11 @@ impl Value<'_> {
             .collect()
     }
 
+    /// Several lines are the distribution itself, and one is its file's name.
     fn sizes(&self) -> Result<Arc<Sizes>, String> {
+        if self.text.contains('\n') {
+            return Sizes::parse(self.text).map(Arc::new);
+        }
         let file = self.directory.join(self.text);
         let sizes = read_text(&file).and_then(|text| Sizes::parse(&text));
         sizes.map(Arc::new).map_err(|problem| format!("{}: {problem}", file.display()))

@@ -9,44 +9,37 @@ mod ub;
 mod world;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
 use std::thread;
 
-use crate::results::VariantResult;
 use crate::scenario::{Protocol, Scenario};
+use crate::{Mode, Results};
 
 impl Scenario {
-    /// Runs every variant with every seed, up to `jobs` at once.
-    pub fn simulate(&self, jobs: usize) -> Vec<VariantResult> {
-        let seeds = |(nth, setup): (usize, &crate::scenario::Setup)| {
-            let first = u64::from(setup.seed);
-            (first..first + u64::from(setup.seeds)).map(move |seed| (nth, seed))
+    /// Runs every variant with every seed, up to `jobs` at once. `on_progress` is told how many
+    /// [`runs`](Self::runs) are done.
+    pub fn simulate(&self, jobs: usize, mut on_progress: impl FnMut(usize)) -> Results {
+        let (schedule, next) = (self.schedule(), AtomicUsize::new(0));
+        let ((sender, runs), mut results) =
+            (mpsc::sync_channel(0), Results::new(self, Mode::Simulated));
+        let work = |sender: mpsc::SyncSender<_>| {
+            while let Some(&(nth, seed)) = schedule.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let run = match self.variants[nth].endpoint.protocol {
+                    Protocol::Roce => world::run::<roce::Roce>(&self.variants[nth], seed),
+                    Protocol::Ub => world::run::<ub::UnifiedBus>(&self.variants[nth], seed),
+                };
+                let _ = sender.send((nth, run));
+            }
         };
-        let (work, next) =
-            (Vec::from_iter(self.variants.iter().enumerate().flat_map(seeds)), AtomicUsize::new(0));
-        let worker = || {
-            let share = std::iter::from_fn(|| work.get(next.fetch_add(1, Ordering::Relaxed)));
-            Vec::from_iter(share.map(|&(nth, seed)| match self.variants[nth].endpoint.protocol {
-                Protocol::Roce => (nth, world::run::<roce::Roce>(&self.variants[nth], seed)),
-                Protocol::Ub => (nth, world::run::<ub::UnifiedBus>(&self.variants[nth], seed)),
-            }))
-        };
-        let mut runs: Vec<_> = thread::scope(|scope| {
-            let workers =
-                Vec::from_iter((0..jobs.clamp(1, work.len().max(1))).map(|_| scope.spawn(worker)));
-            workers
-                .into_iter()
-                .flat_map(|worker| {
-                    worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-                .collect()
+        thread::scope(|scope| {
+            for sender in std::iter::repeat_n(sender, jobs.clamp(1, schedule.len())) {
+                scope.spawn(|| work(sender));
+            }
+            for (done, (nth, run)) in (1..).zip(runs) {
+                results.add(self, nth, run);
+                on_progress(done);
+            }
         });
-        runs.sort_by_key(|(_, run)| run.figures.seed);
-        let mut results = Vec::from_iter(
-            self.variants
-                .iter()
-                .map(|setup| VariantResult { variant: setup.name.clone(), runs: Vec::new() }),
-        );
-        runs.into_iter().for_each(|(nth, run)| results[nth].runs.push(run));
         results
     }
 }

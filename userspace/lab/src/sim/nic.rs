@@ -6,10 +6,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::wire::Chunks;
-use anyrdma_protocol::wire::extension::Message;
 
 use super::progress::{Progress, ZEROS};
-use crate::fabric::Packet;
+use crate::fabric::{self, Packet};
 use crate::scenario::Setup;
 
 /// What a packet takes besides its transport headers and payload: IPv4, UDP, the ICRC, and
@@ -48,7 +47,7 @@ impl<H> Frame<H> {
         is_control: bool,
     ) -> Result<Self, Fault> {
         let (len, mut bytes) = (payload.len(), vec![0; if is_control { payload.len() } else { 0 }]);
-        payload.read(&Progress::new(0, 0), &mut bytes)?;
+        payload.read(&Progress::default(), &mut bytes)?;
         Ok(Self {
             source,
             destination,
@@ -56,8 +55,7 @@ impl<H> Frame<H> {
             bytes: (FRAMING + header_len + len.next_multiple_of(4)) as u32,
             payload: len as u32,
             is_control,
-            // A probe stands in for a data packet, and would have the ones that it overtook taken for lost.
-            may_overtake: is_control && !matches!(Message::parse(&bytes), Ok(Message::Probe(..))),
+            may_overtake: is_control && fabric::may_overtake(&bytes),
             traffic_class: 0,
             cci: None,
             cargo: Cargo { header, bytes },
@@ -107,6 +105,9 @@ pub(super) trait Nic: Sized {
 
     /// Runs the timers, and sends all that is owed. Of data it sends one packet, if the link `has_room`.
     fn poll(&mut self, now: Instant, has_room: bool, out: &mut Vec<Frame<Self::Header>>);
+
+    /// The congestion window in packets.
+    fn window(&mut self, now: Instant, connection: Self::Connection) -> Option<u32>;
 
     fn retransmits(&self) -> u64;
 }

@@ -2,9 +2,6 @@
 
 use anyrdma_protocol::memory::{Access, Atomic, DomainId, Fault, Memory, Registration};
 
-use crate::fabric::Time;
-use crate::results::{Timeline, micros};
-
 pub(super) const DOMAIN: DomainId = DomainId(1);
 /// Every host registers all of it. Each flow has 4 GiB.
 pub(super) const EVERYTHING: Registration = Registration {
@@ -16,39 +13,19 @@ pub(super) const EVERYTHING: Registration = Registration {
 };
 /// What every payload is cut from.
 pub(super) static ZEROS: [u8; 4096] = [0; _];
-const MAX_STEPS: usize = 4096;
 
 pub(super) fn address_of(flow: usize) -> u64 {
     (flow as u64) << 32
 }
 
+#[derive(Default)]
 pub(super) struct Progress {
-    /// Since the start of the workload.
-    pub(super) elapsed: Time,
     /// By flow.
     pub(super) delivered: Vec<u64>,
+    pub(super) bytes: u64,
     pub(super) packets: u64,
     /// The flow that was last written to.
     pub(super) touched: Option<usize>,
-    step: Time,
-    steps: Vec<u64>,
-}
-
-impl Progress {
-    pub(super) fn new(flows: usize, step: Time) -> Self {
-        Self {
-            elapsed: 0,
-            delivered: vec![0; flows],
-            packets: 0,
-            touched: None,
-            step: step.max(1),
-            steps: Vec::new(),
-        }
-    }
-
-    pub(super) fn timeline(self) -> Timeline {
-        Timeline { step_us: micros(self.step), bytes: self.steps }
-    }
 }
 
 impl Memory for Progress {
@@ -60,13 +37,7 @@ impl Memory for Progress {
         let flow = (address >> 32) as usize;
         *self.delivered.get_mut(flow).ok_or(Fault)? += bytes.len() as u64;
         (self.touched, self.packets) = (Some(flow), self.packets + 1);
-        while self.elapsed / self.step >= MAX_STEPS as u64 {
-            (self.step, self.steps) =
-                (2 * self.step, self.steps.chunks(2).map(|pair| pair.iter().sum()).collect());
-        }
-        let step = (self.elapsed / self.step) as usize;
-        self.steps.resize(self.steps.len().max(step + 1), 0);
-        self.steps[step] += bytes.len() as u64;
+        self.bytes += bytes.len() as u64;
         Ok(())
     }
 

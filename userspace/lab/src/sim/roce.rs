@@ -7,10 +7,11 @@ use anyrdma_protocol::roce::{
     ReceiveSettings, Receives, Remote, RouteId, SendRequest, SendSettings, Status, Transition,
     Transmit, Verb,
 };
-use anyrdma_protocol::wire::roce::{Header, Operation, Packet, Psn, Qpn, Service};
+use anyrdma_protocol::wire::roce::{Header, Packet, Psn, Qpn, Service};
 
 use super::nic::{Fallible, Frame, Nic, SILENCE, ip};
 use super::progress::{DOMAIN, EVERYTHING, Progress, address_of};
+use crate::fabric;
 use crate::scenario::Setup;
 
 pub(super) struct Roce {
@@ -32,10 +33,7 @@ impl Outlet for Link<'_> {
         &mut self,
         &Transmit { route, path, traffic_class, header, payload, .. }: &Transmit<'_>,
     ) -> Result<(), Fault> {
-        let is_control = matches!(
-            header.operation,
-            Operation::Acknowledge(_) | Operation::CongestionNotification | Operation::Extension
-        );
+        let is_control = fabric::is_roce_control(&header);
         let frame =
             Frame::new((self.0, route.0), (header, header.wire_len()), payload, is_control)?;
         self.1.push(Frame { source_port: path.0.into(), traffic_class, ..frame });
@@ -160,6 +158,10 @@ impl Nic for Roce {
         self.device.handle_timeout(now);
         self.device.poll_transmit(now, has_room.into(), link);
         self.device.poll_replies(now, link);
+    }
+
+    fn window(&mut self, _: Instant, (qpn, _): Self::Connection) -> Option<u32> {
+        self.device.query_qp(qpn).ok()?.window
     }
 
     fn retransmits(&self) -> u64 {

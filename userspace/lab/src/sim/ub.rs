@@ -181,6 +181,10 @@ impl Nic for UnifiedBus {
         }
     }
 
+    fn window(&mut self, now: Instant, (nth, _, peer, _): Self::Connection) -> Option<u32> {
+        Some(self.devices[nth].0.peer_status(now, peer).ok()?.window)
+    }
+
     fn retransmits(&self) -> u64 {
         self.devices.iter().map(|(device, ..)| device.counters().ub_retransmits).sum()
     }

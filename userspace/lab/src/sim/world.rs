@@ -8,12 +8,12 @@ use anyrdma_protocol::Instant;
 use super::nic::{Cargo, Fallible, Frame, Nic};
 use super::progress::Progress;
 use crate::fabric::{self, Fabric, News, Time};
-use crate::results::{self, Figures, FlowResult, Run, micros, quantile};
+use crate::results::figures::Seen;
+use crate::results::trace::Cadence;
+use crate::results::{Figures, Run, Trace};
 use crate::scenario::Setup;
-use crate::workload::Flow;
+use crate::workload::{DEPTH, Flow};
 
-/// The most messages of one flow that are unfinished at once.
-const DEPTH: u32 = 16;
 /// The most connections that are being made at once, so that they are no incast themselves.
 const CONNECTING: usize = 16;
 
@@ -44,12 +44,15 @@ struct World<'a, N: Nic> {
     origin: Time,
     /// The flows that have neither finished nor failed.
     running: usize,
-    problem: Option<String>,
-    figures: Figures,
+    /// Once the workload has started.
+    cadence: Option<Cadence>,
+    /// Those while connecting.
+    early_retransmits: u64,
+    seen: Seen,
 }
 
 pub(super) fn run<N: Nic>(setup: &Setup, seed: u64) -> Run {
-    let flows = setup.workload.flows(&setup.fabric, seed);
+    let flows = setup.flows(seed);
     let mut world = World::<N> {
         setup,
         flows: &flows,
@@ -58,15 +61,20 @@ pub(super) fn run<N: Nic>(setup: &Setup, seed: u64) -> Run {
         hosts: Vec::new(),
         alarms: BinaryHeap::new(),
         outbox: Vec::new(),
-        progress: Progress::new(flows.len(), fabric::time(setup.link().rtt)),
+        progress: Progress { delivered: vec![0; flows.len()], ..Progress::default() },
         now: 0,
         origin: 0,
         running: 0,
-        problem: None,
-        figures: Figures { seed, flows: flows.len(), ..Figures::default() },
+        cadence: None,
+        early_retransmits: 0,
+        seen: Seen {
+            figures: Figures { seed, ..Figures::default() },
+            trace: Trace::new(flows.len()),
+            ..Seen::default()
+        },
     };
     if let Err(error) = world.connect(seed).and_then(|()| world.work()) {
-        world.problem = Some(error.to_string());
+        world.seen.problem = Some(error.to_string());
     }
     world.conclude()
 }
@@ -76,13 +84,7 @@ impl<N: Nic> World<'_, N> {
     /// includes its set-up.
     fn connect(&mut self, seed: u64) -> Fallible<()> {
         let (setup, mut requests) = (self.setup, vec![1; self.setup.fabric.hosts as usize]);
-        let ends = |flow: &Flow| {
-            if setup.workload.is_read {
-                [flow.destination, flow.source]
-            } else {
-                [flow.source, flow.destination]
-            }
-        };
+        let ends = |flow: &Flow| flow.ends(setup.workload.is_read);
         self.flows
             .iter()
             .for_each(|flow| requests[ends(flow)[0] as usize] += flow.messages.min(DEPTH));
@@ -117,9 +119,10 @@ impl<N: Nic> World<'_, N> {
         while self.step(settled)? {}
         (self.now, self.origin, self.running) = (settled, settled, self.flows.len());
         self.fabric.start(settled);
-        self.figures =
-            Figures { retransmits: self.retransmits(), control_packets: 0, ..self.figures.clone() };
-        self.problem
+        (self.early_retransmits, self.seen.figures.control_packets) = (self.retransmits(), 0);
+        self.cadence = Some(Cadence::new(setup, self.flows, 0));
+        self.seen
+            .problem
             .take()
             .map_or(Ok(()), |problem| Err(format!("while connecting: {problem}").into()))
     }
@@ -149,7 +152,13 @@ impl<N: Nic> World<'_, N> {
         else {
             return Ok(false);
         };
-        (self.now, self.progress.elapsed) = (next, next - self.origin);
+        while let Some(cadence) =
+            self.cadence.as_mut().filter(|cadence| cadence.next < next - self.origin)
+        {
+            let elapsed = cadence.advance();
+            self.sample(elapsed);
+        }
+        self.now = next;
         if let Some((at, host)) = alarm.filter(|_| event != Some(next)) {
             self.alarms.pop();
             if self.hosts[host as usize].1 == at {
@@ -204,8 +213,8 @@ impl<N: Nic> World<'_, N> {
         loop {
             self.hosts[index].0.poll(now, self.fabric.has_room(self.now, host), &mut self.outbox);
             for frame in self.outbox.drain(..) {
-                self.figures.control_packets += u64::from(frame.is_control || frame.payload == 0);
-
+                self.seen.figures.control_packets +=
+                    u64::from(frame.is_control || frame.payload == 0);
                 self.fabric.send(self.now, frame);
             }
             let Some((flow, failure)) = self.hosts[index].0.poll_completion() else { break };
@@ -227,93 +236,57 @@ impl<N: Nic> World<'_, N> {
         if failure.is_some() || state.posted == 0 {
             self.running -= usize::from(!state.has_failed);
             state.has_failed = failure.is_some();
-            self.problem = self.problem.take().or(failure);
+            self.seen.problem = self.seen.problem.take().or(failure);
             return Ok(());
         }
         state.finished += 1;
         if state.finished == self.flows[index].messages {
             state.end = Some(self.now - self.origin);
             if self.running == self.flows.len() {
-                self.figures.jain = self.fairness();
+                self.seen.shares =
+                    self.progress.delivered.iter().map(|&bytes| bytes as f64).collect();
             }
             self.running -= 1;
         }
         self.release(index, 0)
     }
 
-    /// Until now all flows have competed, if they started together and none waits for another.
-    fn fairness(&self) -> Option<f64> {
-        let are_alike = self
-            .flows
-            .iter()
-            .all(|flow| flow.start == 0 && flow.feeds.is_none() && !flow.is_victim);
-        results::jain(&Vec::from_iter(self.progress.delivered.iter().map(|&bytes| bytes as f64)))
-            .filter(|_| are_alike)
+    fn sample(&mut self, elapsed: Time) {
+        let (retransmits, trace) =
+            (self.retransmits() - self.early_retransmits, &mut self.seen.trace);
+        self.fabric.sample(elapsed, trace);
+        trace.delivered.push(elapsed, self.progress.bytes);
+        trace.retransmits.push(elapsed, retransmits);
+        for traced in &mut trace.flows {
+            let state = &self.states[traced.flow];
+            traced.delivered.push(elapsed, self.progress.delivered[traced.flow]);
+            let is_writing =
+                state.posted > 0 && state.end.is_none() && !self.setup.workload.is_read;
+            let window = self.hosts[state.host as usize]
+                .0
+                .window(fabric::instant(self.now), state.connection);
+            window
+                .filter(|_| is_writing)
+                .into_iter()
+                .for_each(|window| traced.window.push(elapsed, window.into()));
+        }
     }
 
     fn retransmits(&self) -> u64 {
         self.hosts.iter().map(|(nic, _)| nic.retransmits()).sum()
     }
 
-    fn conclude(self) -> Run {
-        let (Self { setup, flows, .. }, elapsed) = (&self, (self.now - self.origin).max(1));
-        let per_flow = Vec::from_iter(flows.iter().enumerate().map(|(index, flow)| {
-            FlowResult {
-                source: flow.source,
-                destination: flow.destination,
-                cc: setup.endpoint.cc[index % setup.endpoint.cc.len()].name(),
-                bytes: flow.total_bytes(),
-                start_us: micros(flow.start),
-                fct_us: self
-                    .states
-                    .get(index)
-                    .and_then(|state| state.end)
-                    .map(|end| micros(end - flow.start)),
-            }
-        }));
-        let times = || per_flow.iter().map(|flow| flow.fct_us);
-        let victims = times().zip(*flows).filter(|(_, flow)| flow.is_victim).map(|both| both.0);
-        let mut received = vec![0; setup.fabric.hosts as usize];
-        flows
-            .iter()
-            .zip(&self.progress.delivered)
-            .for_each(|(flow, bytes)| received[flow.destination as usize] += bytes);
-        let (retransmits, counts) =
-            (self.retransmits() - self.figures.retransmits, self.fabric.counts);
-        let (queue_bytes_mean, queue_bytes_max) = self.fabric.queue_bytes(self.now);
-        let unfinished = times().filter(Option::is_none).count();
-        let figures = Figures {
-            unfinished,
-            ideal_us: micros(results::ideal(setup, flows)),
-            fct_us_p50: quantile(times(), 0.5),
-            fct_us_p99: quantile(times(), 0.99),
-            fct_us_max: quantile(times(), 1.0),
-            victim_fct_us_p99: quantile(victims, 0.99),
-            gbit_per_s: received.iter().sum::<u64>() as f64 * 8e3 / elapsed as f64,
-            utilisation: results::link_time(setup, received.iter().copied().max().unwrap_or(0))
-                as f64
-                / elapsed as f64,
-            queue_bytes_mean,
-            queue_bytes_max,
-            data_packets: self.progress.packets,
-            retransmits,
-            marks: counts.marks,
-            trims: counts.trims,
-            drops: counts.drops,
-            pauses: counts.pauses,
-            ..self.figures.clone()
-        };
-        let late = || {
-            format!(
-                "the limit of {:?} on virtual time has passed; raise it with --set limit=TIME",
-                setup.limit
-            )
-        };
-        Run {
-            figures,
-            problem: self.problem.clone().or((unfinished > 0).then(late)),
-            per_flow,
-            timeline: self.progress.timeline(),
+    fn conclude(mut self) -> Run {
+        let elapsed = self.now - self.origin;
+        if self.cadence.is_some() {
+            self.sample(elapsed);
         }
+        let (retransmits, mut seen) = (self.retransmits() - self.early_retransmits, self.seen);
+        (seen.figures.retransmits, seen.figures.data_packets) =
+            (retransmits, self.progress.packets);
+        self.fabric.conclude(elapsed, &mut seen.figures, &mut seen.trace);
+        let ends = self.states.iter().map(|state| state.end).collect();
+        Seen { ends, delivered: self.progress.delivered, elapsed, ..seen }
+            .conclude(self.setup, self.flows)
     }
 }

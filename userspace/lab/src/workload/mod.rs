@@ -2,6 +2,7 @@
 
 mod sizes;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +10,14 @@ pub(crate) use sizes::Sizes;
 
 use crate::fabric::{self, Time};
 
+/// The most messages of one flow that are unfinished at once.
+pub(crate) const DEPTH: u32 = 16;
 /// The most flows in one run. Each has a connection of its own.
 pub(crate) const MAX_FLOWS: u64 = 1 << 17;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Kind {
+    #[default]
     Incast,
     Permutation,
     IncastAndPermutation,
@@ -23,7 +27,7 @@ pub(crate) enum Kind {
 }
 
 /// The fields are named like their keys, which docs/lab.md explains.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Spec {
     pub(crate) kind: Kind,
     pub(crate) is_read: bool,
@@ -33,21 +37,6 @@ pub(crate) struct Spec {
     pub(crate) sizes: Option<Arc<Sizes>>,
     pub(crate) load: f64,
     pub(crate) duration: Duration,
-}
-
-impl Default for Spec {
-    fn default() -> Self {
-        Self {
-            kind: Kind::Incast,
-            is_read: false,
-            senders: None,
-            flow_bytes: 2_000_000,
-            victim_bytes: None,
-            sizes: None,
-            load: 0.5,
-            duration: Duration::from_millis(1),
-        }
-    }
 }
 
 /// Data that goes from one host to another, in one or more messages.
@@ -68,6 +57,11 @@ pub(crate) struct Flow {
 impl Flow {
     fn new(source: u32, destination: u32, bytes: u32) -> Self {
         Self { source, destination, start: 0, bytes, messages: 1, feeds: None, is_victim: false }
+    }
+
+    /// The host that posts, and its peer.
+    pub(crate) fn ends(&self, is_read: bool) -> [u32; 2] {
+        if is_read { [self.destination, self.source] } else { [self.source, self.destination] }
     }
 
     pub(crate) fn total_bytes(&self) -> u64 {
@@ -153,4 +147,14 @@ fn permutation(hosts: std::ops::Range<u32>, bytes: u32, random: &mut fastrand::R
         .zip(order.iter().cycle().skip(1))
         .map(|(&from, &to)| Flow::new(from, to, bytes))
         .collect()
+}
+
+/// Whether the flows compete from the start on equal terms, so that their shares show fairness.
+pub(crate) fn are_alike(flows: &[Flow]) -> bool {
+    flows.iter().all(|flow| flow.start == 0 && flow.feeds.is_none() && !flow.is_victim)
+}
+
+/// The hosts that have a flow, in order.
+pub(crate) fn hosts_of(flows: &[Flow]) -> Vec<u32> {
+    Vec::from_iter(BTreeSet::from_iter(flows.iter().flat_map(|flow| flow.ends(false))))
 }

@@ -1,6 +1,10 @@
 //! A distribution of flow sizes, from the files that congestion papers publish theirs in.
 
+use std::fmt;
+
 use anyrdma_protocol::roce::limits;
+
+use crate::scenario::units;
 
 /// Sizes in bytes, each with the share of flows that are no larger. Between them it is linear.
 #[derive(Debug, PartialEq)]
@@ -12,17 +16,16 @@ impl Sizes {
         let lines = (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or_default()));
         let mut points = Vec::<(f64, f64)>::new();
         for (number, line) in lines {
-            let fields = line.split(|c: char| c.is_whitespace() || ",;".contains(c));
-            let fields = Vec::from_iter(
-                fields
-                    .map(|field| field.trim_matches('"').trim_end_matches('%'))
-                    .filter(|field| !field.is_empty()),
-            );
-            let values =
-                Vec::from_iter(fields.iter().filter_map(|field| field.parse::<f64>().ok()));
-            if fields.is_empty() || (points.is_empty() && values.is_empty()) {
+            let fields = fields(line);
+            if fields.is_empty()
+                || (points.is_empty() && !fields.iter().any(|field| is_number(field)))
+            {
                 continue;
             }
+            let size = units::published_size(&fields[0])
+                .map_err(|doubt| format!("line {number}: {doubt}"))?;
+            let rest = fields[1..].iter().filter_map(|field| field.parse::<f64>().ok());
+            let values = Vec::from_iter(size.into_iter().chain(rest));
             // A third column is the 1 that pFabric's files have. With commas it may be a decimal one.
             let (size, share) = match values[..] {
                 [size, share] if fields.len() == 2 => (size, share),
@@ -69,6 +72,31 @@ impl Sizes {
     }
 }
 
+/// A form that reads back the same.
+impl fmt::Display for Sizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|(size, share)| writeln!(f, "{size} {share}"))
+    }
+}
+
+fn is_number(field: &str) -> bool {
+    field.starts_with(|c: char| c.is_ascii_digit() || c == '.') || field.parse::<f64>().is_ok()
+}
+
+/// A unit belongs to the size before it, even after a space.
+fn fields(line: &str) -> Vec<String> {
+    let words = line.split(|c: char| c.is_whitespace() || ",;".contains(c));
+    let words = words.map(|word| word.trim_matches('"').trim_end_matches('%'));
+    let mut fields = Vec::<String>::new();
+    for word in words.filter(|word| !word.is_empty()) {
+        match &mut fields[..] {
+            [size] if is_number(size) && !is_number(word) => *size += word,
+            _ => fields.push(word.to_owned()),
+        }
+    }
+    fields
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -80,6 +108,8 @@ mod tests {
         for text in [
             "bytes,cdf\n0,0\n1e3,50%\n\"5000\",100",
             "# sizes\n0\t1\t0\n\n1000 1 0.5 # half\n5000 1 1",
+            "0 B, 0\n1kB, 0.5\n5 kB, 1",
+            &sizes.to_string(),
         ] {
             assert_eq!(Sizes::parse(text).unwrap(), sizes);
         }
@@ -91,6 +121,7 @@ mod tests {
             ("10 0\n1000;0,5", "line 2: write"),
             ("10 0.5\n5 1", "line 2: sizes"),
             ("nan 1", "line 1"),
+            ("4K 1", "line 1: \"4K\" may mean 4kB or 4KiB"),
             ("10 0.9", "whole"),
             ("", "whole"),
         ] {

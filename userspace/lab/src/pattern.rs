@@ -1,12 +1,19 @@
 //! Content that differs at every place and in every round, so that no misplaced byte goes unseen.
 
-use anyhow::{Result, bail};
 use anyrdma::Region;
 
 const STEP: usize = 64 << 10;
 
+/// A region does not hold what it should.
+#[derive(Debug, thiserror::Error)]
+#[error("verification failed: byte {offset} of round {round} is wrong")]
+pub struct Mismatch {
+    offset: usize,
+    round: u64,
+}
+
 /// Fills the first `len` bytes of `region` with the content of `round`.
-pub(super) fn fill(region: &Region, len: usize, round: u64) {
+pub fn fill(region: &Region, len: usize, round: u64) {
     let mut content = vec![0; STEP];
     for offset in (0..len).step_by(STEP) {
         generate(&mut content, round, offset);
@@ -15,7 +22,7 @@ pub(super) fn fill(region: &Region, len: usize, round: u64) {
 }
 
 /// Fails unless the first `len` bytes of `region` are the content of `round`.
-pub(super) fn check(region: &Region, len: usize, round: u64) -> Result<()> {
+pub fn check(region: &Region, len: usize, round: u64) -> Result<(), Mismatch> {
     let (mut expected, mut found) = (vec![0; STEP], vec![0; STEP]);
     for offset in (0..len).step_by(STEP) {
         let found = &mut found[..STEP.min(len - offset)];
@@ -28,13 +35,13 @@ pub(super) fn check(region: &Region, len: usize, round: u64) -> Result<()> {
                     .zip(&expected)
                     .take_while(|(found, expected)| found == expected)
                     .count();
-            bail!("verification failed: byte {wrong} of round {round} is wrong");
+            return Err(Mismatch { offset: wrong, round });
         }
     }
     Ok(())
 }
 
-/// Each word is a bijection of its round and place, so no two are alike.
+/// Each word is a bijection of its round and place, so no two are alike and none is zero.
 fn generate(out: &mut [u8], round: u64, offset: usize) {
     for (index, word) in (offset as u64 / 8 + 1..).zip(out.as_chunks_mut().0) {
         let mixed = (round << 32 ^ index).wrapping_mul(0x9E37_79B9_7F4A_7C15);

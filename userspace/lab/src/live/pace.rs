@@ -1,0 +1,91 @@
+//! How slowly a fabric must run, and whether the machine has kept up with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs;
+use std::num::NonZero;
+use std::time::{Duration, Instant};
+
+use super::Tally;
+use crate::real::Failure;
+use crate::scenario::Setup;
+
+/// The data packets per second that one core carries with room to spare, their ACKs included.
+const PACKETS_PER_CORE: f64 = 6000.0;
+/// There is one switch, so more cores than this are no help.
+const USEFUL_CORES: usize = 4;
+/// Hosts take tens of microseconds to wake, which must be a small part of a round trip.
+const LEAST_RTT: Duration = Duration::from_millis(1);
+const MOST_RTT: Duration = Duration::from_secs(1);
+const MOST_LATE: f64 = 0.05;
+const MOST_BUSY: f64 = 0.8;
+
+/// One at which all of the workload's busy links can be full at once.
+pub(super) fn scale_for(setup: &Setup) -> u32 {
+    let flows = setup.flows(setup.seed.into());
+    let distinct =
+        |end: usize| BTreeSet::from_iter(flows.iter().map(|flow| flow.ends(false)[end])).len();
+    let link = setup.switch_link();
+    let packets =
+        distinct(0).min(distinct(1)) as f64 * link.bytes_per_second() / link.packet_bytes();
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get).min(USEFUL_CORES);
+    let scale =
+        (packets / (PACKETS_PER_CORE * cores as f64)).max(LEAST_RTT.div_duration_f64(link.rtt));
+    scale.ceil().max(1.0) as u32
+}
+
+pub(super) fn check_scale(setup: &Setup, scale: u32) -> Result<(), Failure> {
+    let rtt = setup.longest_rtt().max(setup.tuning().rtt).saturating_mul(scale);
+    if rtt <= MOST_RTT && setup.fabric.rate / u64::from(scale) >= 1000 {
+        return Ok(());
+    }
+    let problem = format!(
+        "at scale {scale} a round trip takes {rtt:.1?}, but the limit is {MOST_RTT:?}; use fewer hosts, a shorter fabric.delay or a lower --scale"
+    );
+    Err(Failure::mistake(problem).within(&setup.name))
+}
+
+/// By thread, the nanoseconds for which it has run or waited for a core, when a run started.
+pub(super) struct Load(BTreeMap<OsString, u64>, Instant);
+
+impl Load {
+    pub(super) fn measure(origin: Instant) -> Self {
+        let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+        let demands = threads.filter_map(|thread| {
+            let counts = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            Some((
+                thread.file_name(),
+                counts.split(' ').take(2).filter_map(|count| count.parse::<u64>().ok()).sum(),
+            ))
+        });
+        Self(demands.collect(), origin.min(Instant::now()))
+    }
+
+    /// The largest share of the time until `now` that any thread has wanted a core for.
+    pub(super) fn busiest(&self, now: Instant) -> Option<f64> {
+        let rises = Self::measure(now)
+            .0
+            .into_iter()
+            .filter_map(|(thread, demand)| demand.checked_sub(*self.0.get(&thread)?));
+        Some(rises.max()? as f64 / (now - self.1).as_nanos() as f64)
+    }
+}
+
+/// Why a run shows the machine, and not the fabric.
+pub(super) fn complaint(tally: &Tally, busiest: Option<f64>, scale: u32) -> Option<String> {
+    let Tally { late_share, overflows, .. } = *tally;
+    let symptom = if overflows > 0 {
+        format!("{overflows} packets were lost outside the model")
+    } else if late_share > MOST_LATE {
+        format!("the switch was late for {:.0}% of the time", 100.0 * late_share)
+    } else {
+        format!(
+            "a thread wanted a core for {:.0}% of the time",
+            100.0 * busiest.filter(|&share| share > MOST_BUSY)?
+        )
+    };
+    Some(format!(
+        "the CPU did not keep up: {symptom}; try --scale {}, or a quieter machine",
+        scale.saturating_mul(2)
+    ))
+}

@@ -1,0 +1,268 @@
+//! A scenario on real hosts: their file, how the ranks meet, and their runs.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyrdma::{Config, Endpoint, LinkChoice, Mtu, QpOptions};
+use serde::{Deserialize, Serialize};
+
+use super::group::Link;
+use super::{Failure, Group, Job, MAX_BYTES, check, configure, settings};
+use crate::scenario::read_text;
+use crate::{Mistake, Mode, Results, Scenario, fabric};
+
+const MAX_HOSTS: usize = 1024;
+/// How long the ranks wait for each other to start.
+const MEETING: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(20);
+/// Where launchers put a process's rank.
+const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// The hosts of a run on a real fabric, and this process's place among them.
+#[derive(Clone, Debug)]
+pub struct Hosts {
+    addresses: Vec<IpAddr>,
+    rank: usize,
+    /// The TCP port on which the first waits for the others.
+    pub port: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    anyrdma_lab_rank: usize,
+}
+
+impl Hosts {
+    /// The default [`port`](Self::port).
+    pub const PORT: u16 = 18791;
+
+    /// Reads a file with a name or an address on each line. Unless `rank` is given, it is the line
+    /// that has one of this host's addresses, or else what `mpirun` or `srun` says.
+    pub fn load(file: &Path, rank: Option<usize>) -> Result<Self, Mistake> {
+        let mistake = |problem: String| Mistake::at(file.display(), problem);
+        let addresses = read_text(file).and_then(|text| parse(&text)).map_err(mistake)?;
+        let is_ours = |&rank: &usize| UdpSocket::bind((addresses[rank], 0)).is_ok();
+        let ours = Vec::from_iter((0..addresses.len()).filter(is_ours));
+        let launched =
+            || RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        match rank.or((ours.len() == 1).then(|| ours[0])).or_else(launched) {
+            Some(rank) if ours.contains(&rank) => Ok(Self { addresses, rank, port: Self::PORT }),
+            _ if ours.is_empty() => {
+                Err(mistake("it has none of this host's addresses; add one".to_owned()))
+            }
+            _ => Err(mistake(format!(
+                "this host can be rank {ours:?}, counting from 0; choose with --rank"
+            ))),
+        }
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Whether this process is the one that gets the results.
+    pub fn is_first(&self) -> bool {
+        self.rank == 0
+    }
+
+    fn name(&self, rank: usize) -> String {
+        format!("rank {rank} at {}", self.addresses[rank])
+    }
+
+    fn meet(&self) -> Result<Group, Failure> {
+        let (place, deadline) =
+            (SocketAddr::new(self.addresses[0], self.port), Instant::now() + MEETING);
+        let links = if self.is_first() {
+            self.receive(place, deadline)?
+        } else {
+            vec![self.call(place, deadline)?]
+        };
+        Ok(Group::new(self.name(self.rank), self.is_first(), links))
+    }
+
+    fn call(&self, place: SocketAddr, deadline: Instant) -> Result<Link, Failure> {
+        loop {
+            match TcpStream::connect_timeout(&place, Duration::from_secs(5))
+                .and_then(|stream| Link::new(self.name(0), stream))
+            {
+                Ok(mut link) => {
+                    return link.send(&Hello { anyrdma_lab_rank: self.rank }).map(|()| link);
+                }
+                Err(cause) if Instant::now() > deadline => {
+                    return Err(Failure::new(format!(
+                        "rank 0 did not answer at {place} within {MEETING:?} ({cause}); start the same command there, and open that TCP port"
+                    )));
+                }
+                Err(_) => thread::sleep(RETRY),
+            }
+        }
+    }
+
+    fn receive(&self, place: SocketAddr, deadline: Instant) -> Result<Vec<Link>, Failure> {
+        let listener = TcpListener::bind(place)
+            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+        let listener = listener.map_err(|cause| {
+            Failure::new(format!("could not listen at {place} ({cause}); choose another --port"))
+        })?;
+        let mut links = Vec::from_iter((1..self.count()).map(|_| None));
+        while let Some(absent) = links.iter().position(Option::is_none) {
+            if Instant::now() > deadline {
+                let name = self.name(absent + 1);
+                return Err(Failure::new(format!(
+                    "{name} did not come within {MEETING:?}; start the same command on every host"
+                )));
+            }
+            let mut link =
+                match listener.accept().and_then(|(stream, _)| Link::new(String::new(), stream)) {
+                    Ok(link) => link,
+                    Err(cause)
+                        if [ErrorKind::WouldBlock, ErrorKind::ConnectionAborted]
+                            .contains(&cause.kind()) =>
+                    {
+                        thread::sleep(RETRY);
+                        continue;
+                    }
+                    Err(cause) => return Err(Failure::to("accept a rank")(cause)),
+                };
+            // Whatever else calls here is hung up on.
+            if let Ok(Hello { anyrdma_lab_rank: rank }) =
+                link.receive_within(Duration::from_secs(2), 1024)
+                && let Some(seat @ None) = links.get_mut(rank.wrapping_sub(1))
+            {
+                link.name = self.name(rank);
+                *seat = Some(link);
+            }
+        }
+        Ok(links.into_iter().flatten().collect())
+    }
+
+    /// The name and the largest path MTU of the interface that has this rank's address.
+    fn interface(&self, config: &Config) -> Result<(String, u32), Failure> {
+        let (mut config, own) = (config.clone(), self.addresses[self.rank]);
+        (config.link, config.xdp_mode, config.capture) = (LinkChoice::Udp, None, None);
+        config.cc = Config::default().cc;
+        let peer = self.addresses.iter().copied().find(|&peer| peer != own).unwrap_or(own);
+        let endpoint = Endpoint::open_toward(&config, peer)?;
+        Ok((endpoint.interface().to_owned(), endpoint.mtu().bytes()))
+    }
+}
+
+/// As in an MPI hostfile, what follows a host on its line is ignored.
+fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
+    let lines = (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or_default()));
+    let names = Vec::from_iter(lines.flat_map(|(number, line)| {
+        let words = line.split(|c: char| c.is_whitespace() || ",;".contains(c));
+        let names = words
+            .map(|word| word.trim_matches('"'))
+            .filter(|word| !word.is_empty() && !word.contains('='));
+        names.map(move |name| (number, name))
+    }));
+    if !(2..=MAX_HOSTS).contains(&names.len()) {
+        return Err(format!(
+            "it has {} hosts; list from 2 to {MAX_HOSTS}, a name or an address on each line",
+            names.len()
+        ));
+    }
+    let resolve = |&(number, name): &(usize, &str)| {
+        let found =
+            (name, 0).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+        found.map(|found| found.ip()).ok_or_else(|| {
+            format!("line {number}: {name:?} is no address, and no name that this host knows")
+        })
+    };
+    names.iter().map(resolve).collect()
+}
+
+impl Scenario {
+    /// Runs every variant with every seed on `hosts`, each of which must call this too. Only the
+    /// first gets the results. The scenario must have been loaded for that many real hosts.
+    pub fn run_on(
+        &self,
+        hosts: &Hosts,
+        config: &Config,
+        mut on_progress: impl FnMut(usize),
+    ) -> Result<Option<Results>, Failure> {
+        let (mut scenario, mut base) = (self.clone(), config.clone());
+        let most_bytes = MAX_BYTES * hosts.count() as u64;
+        self.variants
+            .iter()
+            .try_for_each(|setup| check(setup, &setup.flows(setup.seed.into()), most_bytes))?;
+        let mut group = hosts.meet()?;
+        self.check_same(&mut group, hosts)?;
+        let interfaces = group.agree(hosts.interface(config))?;
+        base.iface = interfaces.get(hosts.rank).map(|own| own.0.clone());
+        let fitting = interfaces.iter().filter_map(|interface| Mtu::new(interface.1)).min();
+        for setup in &mut scenario.variants {
+            setup.endpoint.mtu = setup.endpoint.mtu.min(fitting.unwrap_or(Mtu::MIN));
+            setup.settings.insert("endpoint.mtu".to_owned(), setup.endpoint.mtu.to_string());
+            // The model's round trip says nothing of this fabric, or of the time that hosts take.
+            setup.endpoint.rtt.get_or_insert(config.rtt);
+            setup.endpoint.timeout = setup
+                .endpoint
+                .timeout
+                .or(QpOptions::default().timeout.max(Some(config.ub_timeout)));
+        }
+        let mut results = Results::new(&scenario, Mode::Hosts);
+        results.hosts = hosts.addresses.iter().map(IpAddr::to_string).collect();
+        for (done, (nth, seed)) in (1..).zip(scenario.schedule()) {
+            let setup = &scenario.variants[nth];
+            let mut settings = settings(setup, 1, &base)?;
+            settings.retain(|setting| setting.0 != "chunk" || setup.endpoint.chunk.is_some());
+            let (config, flows) = (configure(setup, &base, &settings), setup.flows(seed));
+            group.agree(config.as_ref().map(drop).map_err(Failure::clone))?;
+            let job = Job {
+                setup,
+                seed,
+                flows: &flows,
+                scale: 1,
+                config: &config?,
+                least_step: fabric::time(Duration::from_millis(1)),
+                host: hosts.rank as u32,
+                address: hosts.addresses[hosts.rank],
+            };
+            if let Some(outcome) =
+                job.run(&mut group, drop).map_err(|failure| failure.within(&setup.name))?
+            {
+                let mut run = outcome.seen.conclude(setup, &flows);
+                run.real = Some(outcome.real);
+                results.add(&scenario, nth, run);
+            }
+            on_progress(done);
+        }
+        // So that a launcher ends no rank that another still waits for.
+        group.agree(Ok(()))?;
+        Ok(hosts.is_first().then_some(results))
+    }
+
+    fn check_same(&self, group: &mut Group, hosts: &Hosts) -> Result<(), Failure> {
+        let variants =
+            Vec::from_iter(self.variants.iter().map(|setup| (&setup.name, &setup.settings)));
+        let plan = format!("{} {variants:?}", env!("CARGO_PKG_VERSION"));
+        let digests = group.agree(Ok(crc32fast::hash(plan.as_bytes())))?;
+        match digests.iter().take(hosts.count()).position(|digest| *digest != digests[0]) {
+            None => Ok(()),
+            Some(rank) => Err(Failure::mistake(format!(
+                "{} has another scenario, other flags or another version than rank 0; start all alike",
+                hosts.name(rank)
+            ))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostfile_reads_like_a_plain_list() {
+        let plain = parse("192.0.2.1\n192.0.2.2\n").unwrap();
+        for text in ["# ours\n192.0.2.1 slots=4\n\n 192.0.2.2 # last", "\"192.0.2.1\", 192.0.2.2"] {
+            assert_eq!(parse(text).unwrap(), plain);
+        }
+        assert!(parse("192.0.2.1").unwrap_err().contains("from 2 to"));
+    }
+}

@@ -1,0 +1,244 @@
+//! From the variants in a file to those that a command line asks for.
+
+use std::path::Path;
+
+use anyrdma_protocol::plugin::unknown;
+
+use super::entries::{Entries, Entry};
+use super::{Mistake, Plugins, Setup, keys};
+use crate::Results;
+
+const MAX_VARIANTS: usize = 256;
+
+/// How to depart from a scenario's file. Lists may also be joined by commas.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Choices {
+    /// Each a `KEY=VALUE` for every variant.
+    pub set: Vec<String>,
+    /// The variants to keep, if not all.
+    pub variants: Vec<String>,
+    /// Algorithms to compare. Each is tried on each of `variants`. If that is empty, one starts
+    /// from the variant of its name, or else from the keys that all have in common.
+    pub cc: Vec<String>,
+    /// Path policies to try with each variant.
+    pub paths: Vec<String>,
+    /// Each a `KEY=VALUE,VALUE...` to try with each variant.
+    pub sweeps: Vec<String>,
+    /// The number of real hosts to run on. Of the fabric's keys, only `rate` then holds.
+    pub real_hosts: Option<usize>,
+}
+
+#[derive(Clone, Default)]
+struct Draft {
+    name: String,
+    origin: String,
+    baseline: Option<String>,
+    entries: Vec<Entry>,
+    /// What flags have asked for, which comes after `--set`.
+    tried: Vec<Entry>,
+}
+
+impl Draft {
+    fn trying(&self, entry: Entry, name: String) -> Self {
+        let (origin, tried) = (entry.origin.clone(), [&self.tried[..], &[entry]].concat());
+        Self { name, origin, baseline: None, entries: self.entries.clone(), tried }
+    }
+}
+
+pub(super) struct Drafts<'a> {
+    directory: &'a Path,
+    choices: &'a Choices,
+    plugins: &'a Plugins,
+    /// What an algorithm starts from that no variant is named after.
+    common: Draft,
+    all: Vec<Draft>,
+}
+
+impl<'a> Drafts<'a> {
+    pub(super) fn new(directory: &'a Path, choices: &'a Choices, plugins: &'a Plugins) -> Self {
+        Self { directory, choices, plugins, common: Draft::default(), all: Vec::new() }
+    }
+
+    pub(super) fn read(&mut self, file: &str, text: &str) -> Result<(), Mistake> {
+        let Entries { common, mut variants } = Entries::parse(file, text)?;
+        // A mistake here comes first, as it does in the file.
+        Setup::new(&common, self.directory, self.plugins)?;
+        if variants.is_empty() && common.is_empty() {
+            return Err(Mistake::at(file, "it sets nothing; start from one in configs/scenarios"));
+        } else if variants.is_empty() {
+            variants.push((file.to_owned(), Vec::new()));
+        }
+        check_count(variants.len(), file)?;
+        for (origin, mut own) in variants {
+            let given = own.extract_if(.., |entry| entry.key == "name").next();
+            let mut draft =
+                Draft { origin, entries: [&common[..], &own].concat(), ..Draft::default() };
+            let (setup, _) = self.build(&draft)?;
+            draft.name =
+                given.map_or_else(|| setup.endpoint.cc[0].name().to_owned(), |entry| entry.value);
+            self.all.push(draft);
+        }
+        self.common.entries = common;
+        check_names(&self.all)
+    }
+
+    pub(super) fn recall(&mut self, file: &str, results: &Results) -> Result<(), Mistake> {
+        check_count(results.variants.len(), file)?;
+        self.all.extend(results.variants.iter().map(|variant| Draft {
+            name: variant.variant.clone(),
+            origin: file.to_owned(),
+            baseline: variant.baseline.clone(),
+            entries:
+                variant.settings.iter().map(|(key, value)| Entry::new(key, value, file)).collect(),
+            tried: Vec::new(),
+        }));
+        self.common = self.all[0].clone();
+        Ok(())
+    }
+
+    pub(super) fn finish(mut self) -> Result<Vec<Setup>, Mistake> {
+        let Choices { variants, cc, paths, sweeps, .. } = self.choices;
+        self.keep(variants)?;
+        match policies(cc) {
+            algorithms if variants.is_empty() && !algorithms.is_empty() => {
+                self.replace(&algorithms)?
+            }
+            algorithms => self.multiply("--cc", "cc", &algorithms, "")?,
+        }
+        self.multiply("--paths", "paths", &policies(paths), "")?;
+        let rivals = self.all.len();
+        for sweep in sweeps {
+            let Entry { key, value, origin } = Entry::from_flag("--sweep", sweep)?;
+            let label = format!("{}=", key.rsplit('.').next().unwrap_or_default());
+            self.multiply(&origin, &key, &policies(&[value]), &label)?;
+        }
+        check_names(&self.all)?;
+        let is_known = |name: &&String| self.all.iter().any(|draft| draft.name == **name);
+        let checked = self.all.iter().enumerate().map(|(nth, draft)| {
+            // Rivals meet at each point of a sweep. A lone variant's points meet each other.
+            let first = if rivals > 1 { nth - nth % rivals } else { 0 };
+            let was_first =
+                draft.baseline.is_none() && self.all.iter().any(|draft| draft.baseline.is_some());
+            let baseline = draft.baseline.as_ref().filter(is_known);
+            let baseline =
+                baseline.or((first < nth && !was_first).then_some(&self.all[first].name));
+            let mut setup = self.check(draft)?;
+            (setup.name, setup.baseline) = (draft.name.clone(), baseline.cloned());
+            Ok(setup)
+        });
+        checked.collect()
+    }
+
+    fn keep(&mut self, lists: &[String]) -> Result<(), Mistake> {
+        let known = || self.all.iter().map(|draft| &*draft.name);
+        let is_known = |name: &str| known().any(|known| known == name);
+        let names =
+            lists.iter().flat_map(|list| list.split(if is_known(list) { '\n' } else { ',' }));
+        let names = Vec::from_iter(names);
+        if let Some(name) = names.iter().find(|name| !is_known(name)) {
+            return Err(Mistake(unknown("variant", name, known())));
+        }
+        self.all.retain(|draft| names.is_empty() || names.contains(&&*draft.name));
+        Ok(())
+    }
+
+    fn replace(&mut self, algorithms: &[String]) -> Result<(), Mistake> {
+        check_count(algorithms.len(), "--cc")?;
+        let draft = |choice: &String| {
+            let name = choice.split(':').next().unwrap_or_default();
+            match self.all.iter().find(|draft| draft.name == name) {
+                // Its parameters are part of what the file says of it.
+                Some(own) if name == choice => Draft { baseline: None, ..own.clone() },
+                own => own
+                    .unwrap_or(&self.common)
+                    .trying(Entry::new("cc", choice, "--cc"), choice.clone()),
+            }
+        };
+        self.all = algorithms.iter().map(draft).collect();
+        Ok(())
+    }
+
+    /// Gives every variant each of `values`.
+    fn multiply(
+        &mut self,
+        origin: &str,
+        key: &str,
+        values: &[String],
+        label: &str,
+    ) -> Result<(), Mistake> {
+        check_count(self.all.len() * values.len(), origin)?;
+        let all_with = |value| {
+            self.all.iter().map(move |draft| {
+                draft.trying(
+                    Entry::new(key, value, origin),
+                    format!("{}/{label}{value}", draft.name),
+                )
+            })
+        };
+        if !values.is_empty() {
+            self.all = values.iter().map(String::as_str).flat_map(all_with).collect();
+        }
+        Ok(())
+    }
+
+    fn build(&self, draft: &Draft) -> Result<(Setup, Vec<Entry>), Mistake> {
+        let changes = self.choices.set.iter().map(|pair| Entry::from_flag("--set", pair));
+        let changes = changes.collect::<Result<Vec<_>, _>>()?;
+        let mut entries = [&draft.entries[..], &changes, &draft.tried].concat();
+        let mut setup = Setup::new(&entries, self.directory, self.plugins)?;
+        if let Some(count) = self.choices.real_hosts {
+            entries.retain(|entry| entry.key == "fabric.rate" || !entry.key.starts_with("fabric."));
+            entries.push(Entry::new("fabric.hosts", &count.to_string(), "--hosts"));
+            setup = Setup::new(&entries, self.directory, self.plugins)?;
+        }
+        Ok((setup, entries))
+    }
+
+    fn check(&self, draft: &Draft) -> Result<Setup, Mistake> {
+        let (setup, entries) = self.build(draft)?;
+        setup.check().map_err(|(keys, problem)| {
+            let is_to_blame = |entry: &&Entry| {
+                keys::resolve(&entry.key).is_ok_and(|key| keys.contains(&key.name))
+            };
+            Mistake::at(
+                entries.iter().rfind(is_to_blame).map_or(&draft.origin, |entry| &entry.origin),
+                problem,
+            )
+        })?;
+        Ok(setup)
+    }
+}
+
+/// Splits at commas, but for those between a policy's parameters.
+fn policies(lists: &[String]) -> Vec<String> {
+    let mut policies = Vec::<String>::new();
+    for item in lists.iter().flat_map(|list| list.split(',')).map(str::trim) {
+        match policies.last_mut() {
+            Some(last) if item.contains('=') && !item.contains(':') => *last += &format!(",{item}"),
+            _ => policies.push(item.to_owned()),
+        }
+    }
+    policies
+}
+
+fn check_count(count: usize, origin: &str) -> Result<(), Mistake> {
+    if count <= MAX_VARIANTS {
+        return Ok(());
+    }
+    Err(Mistake::at(
+        origin,
+        format!("that makes {count} variants, but the limit is {MAX_VARIANTS}; split the run"),
+    ))
+}
+
+fn check_names(drafts: &[Draft]) -> Result<(), Mistake> {
+    for (nth, Draft { name, origin, .. }) in drafts.iter().enumerate() {
+        let is_taken = drafts[..nth].iter().any(|other| other.name == *name);
+        if is_taken || !(1..=1000).contains(&name.len()) || name.contains(char::is_control) {
+            let advice = "give this variant a name of its own, on one line of up to 1,000 bytes";
+            return Err(Mistake::at(origin, format!("{advice}, in place of {name:.80?}")));
+        }
+    }
+    Ok(())
+}
