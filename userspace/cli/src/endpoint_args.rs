@@ -30,6 +30,9 @@ pub(crate) struct EndpointArgs {
     /// The link rate that algorithms scale by, such as 25G [default: the interface's]
     #[arg(long, global = true, value_name = "BITS")]
     rate: Option<String>,
+    /// Whether to send no faster than that rate: on or off [default: off]
+    #[arg(long, global = true, value_name = "SWITCH")]
+    pace: Option<String>,
     /// The round trip that algorithms scale by [default: 200us]
     #[arg(long, global = true, value_name = "TIME")]
     rtt: Option<String>,
@@ -93,6 +96,7 @@ impl EndpointArgs {
             ("paths", &self.paths),
             ("extension", &self.extension),
             ("rate", &self.rate),
+            ("pace", &self.pace),
             ("rtt", &self.rtt),
             ("chunk", &self.chunk),
             ("source_ports", &self.source_ports),

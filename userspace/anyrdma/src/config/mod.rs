@@ -46,6 +46,8 @@ pub struct Config {
     pub extension: bool,
     /// The bits per second that algorithms scale their defaults by. By default, the interface's speed.
     pub rate: Option<u64>,
+    /// Whether to send no faster than that rate. It helps behind a virtual interface whose real limit is lower.
+    pub pace: bool,
     /// The round trip that they scale them by, the hosts' usual batching included: 200 us by default.
     pub rtt: Duration,
     /// The packets per decision on pacing, credit and path. By default one on `xdp`, and one burst on `udp`.
@@ -92,6 +94,7 @@ impl Default for Config {
         Self {
             extension: true,
             rate: None,
+            pace: false,
             rtt: Tuning::default().rtt,
             chunk: None,
             source_ports: 8,

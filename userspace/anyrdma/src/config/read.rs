@@ -16,7 +16,7 @@ use crate::{Error, GidLayout, Result, XdpMode};
 const TAKEN_ETHER_TYPES: [u16; 5] = [0x0800, 0x0806, 0x8100, 0x86DD, 0x88A8];
 
 impl Config {
-    const KEYS: [&str; 21] = [
+    const KEYS: [&str; 22] = [
         "iface",
         "link",
         "xdp_mode",
@@ -24,6 +24,7 @@ impl Config {
         "paths",
         "extension",
         "rate",
+        "pace",
         "rtt",
         "chunk",
         "source_ports",
@@ -144,6 +145,7 @@ impl Config {
                 self.ub_timeout =
                     time.ok_or_else(|| invalid("a time from 1us to 60s, with its unit"))?;
             }
+            "pace" => self.pace = text::flag(value).ok_or_else(|| invalid("true or false"))?,
             "spin" => self.spin = text::flag(value).ok_or_else(|| invalid("true or false"))?,
             "extension" => {
                 self.extension = text::flag(value).ok_or_else(|| invalid("true or false"))?

@@ -36,7 +36,18 @@ macro_rules! of_either {
 }
 
 impl Engine {
-    of_either!(has_data has_replies has_outstanding_requests has_outstanding_work);
+    of_either!(has_replies has_outstanding_requests has_outstanding_work);
+
+    #[inline]
+    fn has_any_data(&self) -> bool {
+        self.device.has_data() || self.ub.as_ref().is_some_and(ub::Device::has_data)
+    }
+
+    /// Data that the pacer holds back is left to a timer.
+    #[inline]
+    pub(super) fn has_data(&self) -> bool {
+        self.has_any_data() && self.links.held_until().is_none()
+    }
 
     /// # Panics
     /// Unless Unified Bus has been started, as it has if any of its objects exists.
@@ -74,10 +85,9 @@ impl Engine {
 
     #[inline]
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        Instant::earliest(
-            self.device.poll_timeout(),
-            self.ub.as_ref().and_then(|ub| ub.poll_timeout()),
-        )
+        let ub = self.ub.as_ref().and_then(|ub| ub.poll_timeout());
+        let pacer = self.links.held_until().filter(|_| self.has_any_data());
+        Instant::earliest(Instant::earliest(self.device.poll_timeout(), ub), pacer)
     }
 
     #[inline]
@@ -124,7 +134,7 @@ impl Engine {
     pub(super) fn send_data(&mut self, now: Instant) -> usize {
         self.queued_posts = 0;
         let Self { device, links, is_ub_first, .. } = self;
-        let batch = links.batch();
+        let batch = links.budget(now);
         let Some(ub) = self.ub.as_mut().filter(|ub| ub.has_data()) else {
             return device.poll_transmit(now, batch, links);
         };

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::roce::Device;
 use anyrdma_protocol::roce::cm::Manager;
 use anyrdma_protocol::wire::roce::Mtu;
@@ -14,7 +15,7 @@ use super::watch::Watch;
 use crate::capture::Capture;
 use crate::host::Interface;
 use crate::link::udp::{Setup, UdpLink};
-use crate::link::{self, Intake, Link, Links, Seat};
+use crate::link::{self, Intake, Link, Links, Pacer, Seat};
 use crate::share::{Port, Slot, Sockets};
 use crate::{Config, Error, Result, raw};
 
@@ -63,7 +64,12 @@ impl Engine {
             links: link::describe(&links),
             strays: VecDeque::new(),
         };
-        let links = Links::new(links, intake, capture.unwrap_or_default());
+        let (mut links, tuning) = (
+            Links::new(links, intake, capture.unwrap_or_default()),
+            config.tuning(interface.speed),
+        );
+        links.pacer =
+            config.pace.then(|| Pacer::new(&tuning.link(mtu.bytes(), 1, Spread::default())));
 
         let watch = Poll::new().and_then(|poll| {
             let watch = Watch::new(poll.registry().try_clone()?, links.descriptors())?;
@@ -76,7 +82,7 @@ impl Engine {
         });
         let (watch, poll) = watch.map_err(Error::system("watch the links"))?;
         let mut device = Device::new(slot.number, links.max_window());
-        device.tune(config.tuning(interface.speed));
+        device.tune(tuning);
         Ok((Self::new(device, links, slot, switchboard, watch), poll))
     }
 }

@@ -2,6 +2,7 @@
 
 mod choice;
 mod inlet;
+mod pacer;
 mod packet;
 mod set;
 pub(crate) mod udp;
@@ -21,6 +22,7 @@ use crate::capture::Capture;
 
 pub(crate) use choice::open_xdp;
 pub(crate) use inlet::{Inlet, Intake};
+pub(crate) use pacer::Pacer;
 use packet::{Outline, Packet};
 pub(crate) use set::Links;
 pub use set::Route;

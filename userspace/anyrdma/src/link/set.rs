@@ -11,7 +11,7 @@ use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 
-use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Packet, XdpMode};
+use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode};
 use crate::Result;
 use crate::capture::Capture;
 
@@ -44,6 +44,7 @@ pub(crate) struct Links {
     pub(crate) counters: LinkCounters,
     pub(crate) intake: Intake,
     pub(crate) capture: Capture,
+    pub(crate) pacer: Option<Pacer>,
 }
 
 impl Links {
@@ -55,6 +56,7 @@ impl Links {
             counters: LinkCounters::default(),
             intake,
             capture,
+            pacer: None,
         }
     }
 
@@ -111,9 +113,16 @@ impl Links {
         self.links[0].max_window()
     }
 
+    /// How many data packets to send now.
     #[inline]
-    pub(crate) fn batch(&self) -> usize {
-        self.links[0].batch()
+    pub(crate) fn budget(&mut self, now: Instant) -> usize {
+        self.links[0].batch().min(self.pacer.as_mut().map_or(usize::MAX, |pacer| pacer.budget(now)))
+    }
+
+    /// When the pacer lets data go again, if it holds it back.
+    #[inline]
+    pub(crate) fn held_until(&self) -> Option<Instant> {
+        self.pacer.as_ref()?.held_until()
     }
 
     pub(crate) fn descriptors(&self) -> Vec<RawFd> {
@@ -169,6 +178,7 @@ impl Outlet for Links {
     #[inline]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let route = &self.routes[packet.route.0 as usize];
+        charge(&mut self.pacer, &route.envelope, Packet::Roce(packet));
         self.links[route.link].stage(&route.envelope, Packet::Roce(packet), &mut self.capture)
     }
 }
@@ -182,6 +192,14 @@ impl ub::Outlet for Links {
     #[inline]
     fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
         let ub::Route { link, envelope, .. } = packet.route;
+        charge(&mut self.pacer, envelope, Packet::Ub(packet));
         self.links[usize::from(link.id)].stage(envelope, Packet::Ub(packet), &mut self.capture)
+    }
+}
+
+#[inline]
+fn charge(pacer: &mut Option<Pacer>, envelope: &Envelope, packet: Packet<'_>) {
+    if let Some(pacer) = pacer {
+        pacer.charge(packet.outline(envelope).frame_len);
     }
 }

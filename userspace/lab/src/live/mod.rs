@@ -81,9 +81,9 @@ fn settings(
 ) -> Result<Vec<(&'static str, String)>, Failure> {
     let mut settings = real::settings(setup, scale, base)?;
     let link = if base.link == LinkChoice::Udp { "udp" } else { "xdp" };
-    // With fewer source ports, some paths would get none.
+    // With fewer source ports, some paths would get none. A veth, unlike a NIC, never makes a sender wait.
     settings.extend(
-        [("link", link), ("iface", network::INTERFACE), ("source_ports", "64")]
+        [("link", link), ("iface", network::INTERFACE), ("source_ports", "64"), ("pace", "true")]
             .map(|(key, value)| (key, value.to_owned())),
     );
     Ok(settings)
@@ -105,9 +105,14 @@ impl Scenario {
         options: &LiveOptions,
         mut on_progress: impl FnMut(usize),
     ) -> Result<Results, Failure> {
-        let needed = self.variants.iter().map(pace::scale_for).max().unwrap_or(1);
-        let mut scale = options.scale.map_or(needed, NonZero::get);
-        self.variants.iter().try_for_each(|setup| check(setup, scale))?;
+        let scale_by = |need: fn(&Setup) -> u32| {
+            let scale = options
+                .scale
+                .map_or_else(|| self.variants.iter().map(need).fold(1, u32::max), NonZero::get);
+            self.variants.iter().try_for_each(|setup| check(setup, scale)).map(|()| scale)
+        };
+        // The first refuses at once what would take long to simulate.
+        let mut scale = scale_by(pace::scale_for)?.max(scale_by(pace::scale_for_resends)?);
         let mut session = Session { scenario: self, base: options.prepare()?, capture: None };
         for setup in &self.variants {
             session.config(setup, scale)?;

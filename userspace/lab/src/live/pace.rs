@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::Tally;
 use crate::real::Failure;
 use crate::scenario::Setup;
+use crate::{Run, sim};
 
 /// The data packets per second that one core carries with room to spare, their ACKs included.
 const PACKETS_PER_CORE: f64 = 6000.0;
@@ -28,10 +29,20 @@ pub(super) fn scale_for(setup: &Setup) -> u32 {
     let link = setup.switch_link();
     let packets =
         distinct(0).min(distinct(1)) as f64 * link.bytes_per_second() / link.packet_bytes();
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get).min(USEFUL_CORES);
-    let scale =
-        (packets / (PACKETS_PER_CORE * cores as f64)).max(LEAST_RTT.div_duration_f64(link.rtt));
-    scale.ceil().max(1.0) as u32
+    (packets / capacity()).max(LEAST_RTT.div_duration_f64(link.rtt)).ceil().max(1.0) as u32
+}
+
+/// One at which all packets of a simulated run fit. A flood of resends has many more than the links' rates suggest.
+pub(super) fn scale_for_resends(setup: &Setup) -> u32 {
+    let Run { figures, trace, .. } = sim::run(setup, setup.seed.into());
+    let seconds =
+        trace.and_then(|trace| Some(trace.delivered.0.last()?.0 / 1e6)).unwrap_or(f64::MAX);
+    ((figures.data_packets + figures.retransmits) as f64 / seconds / capacity()).ceil() as u32
+}
+
+fn capacity() -> f64 {
+    PACKETS_PER_CORE
+        * std::thread::available_parallelism().map_or(1, NonZero::get).min(USEFUL_CORES) as f64
 }
 
 pub(super) fn check_scale(setup: &Setup, scale: u32) -> Result<(), Failure> {

@@ -12,8 +12,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use crate::scenario::{Protocol, Scenario};
-use crate::{Mode, Results};
+use crate::scenario::{Protocol, Scenario, Setup};
+use crate::{Mode, Results, Run};
+
+pub(crate) fn run(setup: &Setup, seed: u64) -> Run {
+    match setup.endpoint.protocol {
+        Protocol::Roce => world::run::<roce::Roce>(setup, seed),
+        Protocol::Ub => world::run::<ub::UnifiedBus>(setup, seed),
+    }
+}
 
 impl Scenario {
     /// Runs every variant with every seed, up to `jobs` at once. `on_progress` is told how many
@@ -24,11 +31,7 @@ impl Scenario {
             (mpsc::sync_channel(0), Results::new(self, Mode::Simulated));
         let work = |sender: mpsc::SyncSender<_>| {
             while let Some(&(nth, seed)) = schedule.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let run = match self.variants[nth].endpoint.protocol {
-                    Protocol::Roce => world::run::<roce::Roce>(&self.variants[nth], seed),
-                    Protocol::Ub => world::run::<ub::UnifiedBus>(&self.variants[nth], seed),
-                };
-                let _ = sender.send((nth, run));
+                let _ = sender.send((nth, run(&self.variants[nth], seed)));
             }
         };
         thread::scope(|scope| {
