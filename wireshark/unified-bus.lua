@@ -343,12 +343,19 @@ DissectorTable.get("udp.port"):add(PORT, ub)
 local TAG_TYPE, TAG_BYTES = 0x88b5, 8 -- the bytes after its own EtherType, up to and with the next
 local tag, cci = Proto("ub_tag", "Unified Bus tag"), ProtoField.uint16("ub_tag.cci", "Congestion field")
 local ethertypes = DissectorTable.get("ethertype")
-tag.fields = { cci }
+local bits = { -- C-AQM's
+    ProtoField.bool("ub_tag.enable", "Enable", 16, nil, 0x0400),
+    ProtoField.bool("ub_tag.congested", "Congested (a veto)", 16, nil, 0x0200),
+    ProtoField.bool("ub_tag.increase", "Increase", 16, nil, 0x0100),
+    ProtoField.uint16("ub_tag.hint", "Hint", base.DEC, nil, 0x00ff),
+}
+tag.fields = { cci, bits[1], bits[2], bits[3], bits[4] }
 
 function tag.dissector(tvb, pinfo, root)
     local inner = tvb:len() > TAG_BYTES and tvb(TAG_BYTES - 2, 2):uint()
     if inner ~= 0x0800 and inner ~= 0x86dd then return 0 end
-    root:add(tag, tvb(0, TAG_BYTES)):add(cci, tvb(0, 2))
+    local field = root:add(tag, tvb(0, TAG_BYTES)):add(cci, tvb(0, 2))
+    for _, bit in ipairs(bits) do field:add(bit, tvb(0, 2)) end
     return TAG_BYTES + ethertypes:try(inner, tvb(TAG_BYTES):tvb(), pinfo, root)
 end
 

@@ -3,6 +3,7 @@
 mod fairness;
 mod held;
 mod idle;
+mod lab;
 mod perftest;
 mod ratios;
 mod simulator;
@@ -71,6 +72,9 @@ fn main() -> Result<ExitCode> {
     }
     if "simulator".contains(&args.filter) {
         all_met &= simulator::run(&args)?;
+    }
+    if "lab".contains(&args.filter) {
+        all_met &= lab::run(&args)?;
     }
     if "idle".contains(&args.filter) {
         all_met &= idle::run(&args)?;

@@ -38,7 +38,12 @@ pub(crate) fn measure(args: &Args, link: &str, command: &str, figure: Figure) ->
         Figure::RoundTrip => (4, 1.0),
         Figure::HalfTrip => (4, 2.0),
     };
-    let row = table.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
-    let value = row.and_then(|row| row.split_whitespace().nth(column)?.parse::<f64>().ok());
+    let value = self::column(&table, column);
     Ok(factor * value.with_context(|| format!("{command} gave no figure:\n{table}"))?)
+}
+
+/// A figure from the first row of perftest's table.
+pub(crate) fn column(table: &str, nth: usize) -> Option<f64> {
+    let row = table.lines().skip_while(|line| !line.contains("#bytes")).nth(1)?;
+    row.split_whitespace().nth(nth)?.parse().ok()
 }

@@ -2,25 +2,23 @@
 //!
 //! Time is virtual, so every figure here is the same on every run and every machine.
 
-use anyrdma_lab::{Figures, Plugins, Scenario, VariantResult};
+mod common;
 
-/// `arguments` are variants to keep, and `KEY=VALUE` changes.
+use anyrdma_lab::{Figures, VariantResult};
+
 fn results(scenario: &str, arguments: &str) -> Vec<VariantResult> {
-    let file = format!("{}/../../configs/scenarios/{scenario}.toml", env!("CARGO_MANIFEST_DIR"));
-    let (changes, only): (Vec<_>, Vec<_>) =
-        arguments.split_whitespace().map(str::to_owned).partition(|word| word.contains('='));
-    Scenario::load(file.as_ref(), &changes, &only, &Plugins::default()).unwrap().simulate(2)
+    common::simulate(scenario, arguments).variants
 }
 
 /// Every flow must finish, and none faster than its wires allow.
 fn run(scenario: &str, arguments: &str) -> Vec<Figures> {
     let checked = |variant: &VariantResult| {
-        let figures = variant.row().figures.clone();
+        let figures = variant.typical().figures.clone();
         assert!(
-            variant.problem().is_none() && last(&figures) >= figures.ideal_us,
+            variant.flaw().is_none() && last(&figures) >= figures.ideal_us,
             "{}: {:?}, {figures:?}",
             variant.variant,
-            variant.problem()
+            variant.flaw()
         );
         figures
     };
@@ -89,7 +87,7 @@ fn unequal_paths_are_not_taken_for_loss_and_two_choices_avoid_the_slow_one() {
     for change in ["", "workload.operation=read", "protocol=ub", "cc=none:window=256"] {
         let rows = run("unequal-paths", change);
         assert!(
-            rows.iter().all(|row| row.drops == 0 && 200 * row.retransmits < row.data_packets),
+            rows.iter().all(|row| row.drops == Some(0) && 200 * row.retransmits < row.data_packets),
             "{change}: {rows:?}"
         );
         assert!(last(&rows[0]) < last(&rows[1]) / 2.0);
@@ -98,15 +96,18 @@ fn unequal_paths_are_not_taken_for_loss_and_two_choices_avoid_the_slow_one() {
 
 #[test]
 fn most_of_the_rate_is_back_within_20_round_trips_of_a_paths_death() {
-    for variant in results("dead-path", "two-choice spray reps eqds seeds=5") {
-        for run in &variant.runs {
-            let (bytes, death) = (&run.timeline.bytes, (500.0 / run.timeline.step_us) as usize);
-            let rate = |from: usize| bytes[from..from + 10].iter().sum::<u64>() as f64;
+    // The idle round trip over four hops, in us.
+    const RTT: f64 = 4.0 * (2.0 + 4260.0 / 12_500.0);
+    for seed in 1..=5 {
+        for variant in results("dead-path", &format!("two-choice spray reps eqds seed={seed}")) {
+            let (run, delivered) =
+                (&variant.runs[0], &variant.runs[0].trace.as_ref().unwrap().delivered);
+            let after = |round_trips: i32| delivered.at(500.0 + f64::from(round_trips) * RTT);
             // Data lands in bursts as holes fill, so each figure is over ten round trips.
-            let worst = (death + 15..death + 100).step_by(10).map(rate).fold(f64::MAX, f64::min)
-                / rate(death - 10);
+            let rate = |from: i32| after(from + 10) - after(from);
+            let worst = (15..100).step_by(10).map(rate).fold(f64::MAX, f64::min) / rate(-10);
             assert!(
-                run.problem.is_none() && run.figures.drops > 0 && worst >= 0.7,
+                run.problem.is_none() && run.figures.drops > Some(0) && worst >= 0.7,
                 "{}: {worst}",
                 variant.variant
             );
@@ -122,7 +123,7 @@ fn a_single_path_that_dies_is_left_and_a_repaired_one_is_used_again() {
             &format!("spray paths=single seeds=8 fabric.failed_links=2 {change}"),
         )[0];
         assert!(
-            variant.problem().is_none() && variant.runs.iter().any(|run| run.figures.drops > 0)
+            variant.flaw().is_none() && variant.runs.iter().any(|run| run.figures.drops > Some(0))
         );
     }
     // With half the links gone, the others are too few for two flows.
@@ -135,14 +136,14 @@ fn a_single_path_that_dies_is_left_and_a_repaired_one_is_used_again() {
 #[test]
 fn each_algorithm_fills_a_link_and_shares_it_fairly() {
     for variant in results("fairness", "") {
-        let Figures { utilisation, jain, queue_bytes_mean, .. } = *variant.row().figures;
+        let Figures { utilisation, jain, queue_bytes_mean, .. } = variant.typical().figures;
         assert!(
             utilisation >= 0.9 && jain >= Some(0.95),
             "{}: {utilisation}, {jain:?}",
             variant.variant
         );
         // With no ECN and no loss, only the switch's vetoes can have kept the queue short.
-        assert!(variant.variant != "caqm" || queue_bytes_mean < 50_000.0);
+        assert!(variant.variant != "caqm" || queue_bytes_mean < Some(50_000.0));
     }
 }
 
@@ -169,7 +170,7 @@ fn every_policy_still_spreads_when_it_decides_per_chunk() {
 #[test]
 fn pfc_loses_nothing_and_an_oversubscribed_tree_halves_a_permutation() {
     let paused = &run("incast", "none fabric.trimming=false fabric.pfc=true")[0];
-    assert!(paused.pauses > 0 && paused.drops == 0 && paused.utilisation > 0.99);
+    assert!(paused.pauses > Some(0) && paused.drops == Some(0) && paused.utilisation > 0.99);
     let thin = &run(
         "permutation",
         "nscc fabric.topology=leaf-spine fabric.hosts=64 fabric.oversubscription=2",
@@ -196,7 +197,10 @@ fn every_workload_delivers_all_its_bytes_and_a_run_depends_only_on_its_seed() {
         assert!(first == again && first[0].runs[0].per_flow != other[0].runs[0].per_flow);
         for run in first.iter().flat_map(|variant| &variant.runs) {
             let bytes: u64 = run.per_flow.iter().map(|flow| flow.bytes).sum();
-            assert_eq!((&run.problem, run.timeline.bytes.iter().sum()), (&None, bytes));
+            assert_eq!(
+                (&run.problem, run.trace.as_ref().unwrap().delivered.total()),
+                (&None, bytes)
+            );
         }
     }
 }
@@ -215,7 +219,7 @@ fn the_figures_are_the_workloads_and_the_fabric_is_the_same_whatever_the_hosts_a
     );
     assert_eq!(lossy[0].data_packets, 3 * 49);
     let idle = run("poisson", "default workload.load=0.0001 workload.duration=200ms");
-    assert!(idle[0].queue_bytes_max < 10_000);
+    assert!(idle[0].queue_bytes_max < Some(10_000));
 }
 
 #[test]
@@ -227,8 +231,33 @@ fn flows_of_one_run_may_differ_in_their_algorithm() {
             run.problem.is_none()
                 && run.per_flow[..4]
                     .iter()
-                    .map(|flow| flow.cc)
+                    .map(|flow| &flow.cc)
                     .eq(["eqds", "nscc", "swift", "eqds"])
+        );
+    }
+}
+
+#[test]
+fn a_trace_ends_at_the_runs_figures_and_follows_windows_and_paths() {
+    for protocol in ["roce", "ub"] {
+        let run = &results("live-incast", &format!("eqds cc=nscc seeds=1 protocol={protocol}"))[0]
+            .runs[0];
+        let (trace, figures) = (run.trace.as_ref().unwrap(), &run.figures);
+        let totals = [&trace.marks, &trace.trims, &trace.retransmits].map(|series| series.total());
+        assert!(
+            totals == [figures.marks, figures.trims, figures.retransmits] && !totals.contains(&0)
+        );
+        assert_eq!(trace.queue_bytes.0.iter().map(|point| point.1).max(), figures.queue_bytes_max);
+        for flow in &trace.flows {
+            // Four share the link, so each must have left its first window far behind.
+            assert!(
+                flow.delivered.total() == 4_000_000
+                    && flow.window.at(400e3) < 0.6 * flow.window.0[0].1 as f64
+            );
+        }
+        assert!(
+            trace.paths.len() == 4
+                && trace.paths.iter().all(|link| link.leaf == 1 && link.bytes > 3_000_000)
         );
     }
 }

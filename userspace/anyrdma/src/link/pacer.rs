@@ -38,7 +38,7 @@ impl Pacer {
 
     pub(super) fn charge(&mut self, frame_len: usize) {
         let bytes = (frame_len + UNSEEN_BYTES) as f64;
-        self.free_at = self.free_at + Duration::from_secs_f64(bytes / self.bytes_per_second);
+        self.free_at += Duration::from_secs_f64(bytes / self.bytes_per_second);
     }
 
     /// When to ask again, if the last budget was none.

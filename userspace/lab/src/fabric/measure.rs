@@ -32,7 +32,10 @@ impl<T> Fabric<T> {
                 PathLoad { leaf, spine, bytes }
             })
         };
-        let leaves = (0..topology.leaves()).filter(|&leaf| links(leaf).any(|link| link.bytes > 0));
+        // On Unified Bus even a receiver sends some data packets, with its acknowledgements.
+        let load = |leaf| links(leaf).map(|link| link.bytes).sum::<u64>();
+        let least = (0..topology.leaves()).map(load).max().unwrap_or(0) / 50;
+        let leaves = (0..topology.leaves()).filter(|&leaf| load(leaf) > least);
         trace.paths =
             leaves.take(TRACED_LINKS.div_ceil(topology.spines) as usize).flat_map(links).collect();
     }

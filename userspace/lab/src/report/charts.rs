@@ -141,7 +141,9 @@ impl<'a> Charts<'a> {
                 ),
             }
         };
+        let rates = Vec::from_iter(self.traces.iter().map(|trace| self.rate(&trace.delivered)));
         html! {
+            (figure("Goodput of all flows", &self.key(), self.time.0, Axis::from_zero("Gbit/s", heights(&rates)), &Marks::Lines(&rates)))
             (chart("Queue depth", "deepest queue, KiB", 1.0 / 1024.0, |trace| &trace.queue_bytes))
             (chart("ECN marks", "packets so far", 1.0, |trace| &trace.marks))
             (chart("Resends", "packets so far", 1.0, |trace| &trace.retransmits))

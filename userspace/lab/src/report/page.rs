@@ -9,7 +9,6 @@ use crate::{Comparison, Mode, Results, VariantResult, Verdict};
 
 pub(super) fn render(results: &Results) -> Markup {
     let (charts, variants) = (Charts::new(&results.variants), &results.variants);
-    let seed = variants[0].runs[0].figures.seed;
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -33,7 +32,7 @@ pub(super) fn render(results: &Results) -> Markup {
                 }
                 .charts.pair { (charts.distributions()) }
                 h2 { "The fabric" }
-                p.note { "From here on, each variant's first run: seed " (seed) " for the first." }
+                p.note { "From here on, each variant's run with its first seed." }
                 .charts { (charts.fabric()) }
                 h2 { "Flow by flow" }
                 p.note { "Up to 16 flows, by their source and destination." }

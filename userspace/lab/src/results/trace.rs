@@ -85,7 +85,7 @@ pub struct Trace {
     pub retransmits: Series,
     /// Up to 16, spread evenly over all.
     pub flows: Vec<FlowTrace>,
-    /// The links of the first leaves that have sent data up, to about 64.
+    /// About 64 links, of the first leaves that have sent over 2% of what the busiest has.
     pub paths: Vec<PathLoad>,
 }
 
