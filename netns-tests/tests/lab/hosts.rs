@@ -75,8 +75,8 @@ fn a_rank_with_other_flags_or_one_that_dies_ends_the_run_with_its_name() {
         .assert_failed(2, &["rank 1 at 198.18.0.2 has another scenario"]);
     other.finish().assert_failed(2, &["start all alike"]);
 
-    let [first, mut other] =
-        [&pair.a, &pair.b].map(|host| Process::spawn(&mut rank(&desk, host, "--seeds 1000 -v")));
+    let first = Process::spawn(&mut rank(&desk, &pair.a, "--seeds 1000"));
+    let mut other = Process::spawn(&mut rank(&desk, &pair.b, "--seeds 1000 -v"));
     other.wait_for("xdp in native mode");
     other.signal(Signal::KILL);
     first.finish().assert_failed(1, &["lost rank 1 at 198.18.0.2"]);

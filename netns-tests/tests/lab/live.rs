@@ -114,7 +114,9 @@ fn a_fabric_that_is_too_fast_is_marked_invalid_and_a_slowed_one_keeps_its_units(
     let hurried = Process::run(&mut desk.lab(&format!(
         "{shared} --variant eqds,nscc --scale 1 --set timeout=100ms --set rtt=200us"
     )));
-    hurried.assert_failed(1, &["the CPU did not keep up", "--scale 2"]);
+    assert!(
+        hurried.stderr.contains("the CPU did not keep up") && hurried.stderr.contains("--scale 2")
+    );
     let rows = verified(&hurried, 4_000_000);
     assert!(rows[1]["valid"] == false && rows[1]["comparison"]["verdict"] == "not compared");
 

@@ -17,8 +17,10 @@ impl Desk {
         server
     }
 
-    fn links(&self) -> String {
-        ip(&self.host.namespace, "-brief link") + &ip(&self.host.namespace, "netns")
+    fn links(&self) -> usize {
+        (ip(&self.host.namespace, "-brief link") + &ip(&self.host.namespace, "netns"))
+            .lines()
+            .count()
     }
 }
 
@@ -91,7 +93,8 @@ fn nothing_is_left_after_an_interrupt_or_after_a_crash_and_a_down() {
                 desk.lab("exec 1 -- sh -c").arg("setsid sleep 100 >/dev/null 2>&1 & echo $!"),
             )
             .success();
-            assert!(is_alive(&daemon));
+            let name = || fs::read(format!("/proc/{}/cmdline", daemon.trim())).unwrap();
+            eventually("the daemon has started", || name().starts_with(b"sleep"));
             lab.signal(signal);
             let ending = lab.finish();
             if signal == Signal::KILL {

@@ -98,6 +98,14 @@ fn a_mistake_is_refused_with_its_line_and_the_nearest_choice() {
         (SMALL.into(), "--sweep cc.share=0.9,0.8", "unknown swift parameter \"share\""),
         (SMALL.into(), "--metric fct_max", "did you mean `fct_us_max`?"),
         (SMALL.into(), "--scale 10", "add --live"),
+        (SMALL.into(), "--cc eqds --set cc=swift", "keep one"),
+        (SMALL.into(), "--seeds 1.000", "may mean 1000"),
+        (SMALL.into(), "--metric victim_fct_us_p99", "has victims"),
+        (
+            SMALL.to_owned() + "metric = 'fct_us_p50'",
+            "",
+            "line 10: all variants are judged by one metric",
+        ),
         (SMALL.into(), "--live --set fabric.hosts=200", "a live fabric takes 128"),
         (SMALL.into(), "--live --scale 10000 --set workload.flow_bytes=1GB", "the limit is 300"),
         (SMALL.into(), "--hosts missing", "missing: No such file"),
@@ -184,6 +192,11 @@ fn flags_multiply_the_variants_and_rivals_meet_at_each_point_of_a_sweep() {
             "eqds/senders=3 null",
             "other/senders=3 eqds/senders=3"
         ]
+    );
+    assert_eq!(pairs("--variant other,eqds"), ["other null", "eqds other"]);
+    assert_eq!(
+        pairs("--cc none --sweep cc.window=2,4 --sweep workload.senders=1,3")[3],
+        "none/window=4/senders=3 none/window=2/senders=3"
     );
     let windows = rows(&lab(SMALL, "--json --cc none --sweep cc.window=2,4 --seeds 3").0);
     assert!(

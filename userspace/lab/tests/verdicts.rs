@@ -17,7 +17,7 @@ const CASES: [(&str, &str); 3] = [
 
 fn verdict((scenario, case): (&str, &str), seeds: [u32; 2], change: &str) -> Verdict {
     let [old, new] = [(seeds[0], ""), (seeds[1], change)]
-        .map(|(seed, change)| simulate(scenario, &format!("{case} seeds=5 seed={seed} {change}")));
+        .map(|(seed, change)| simulate(scenario, &format!("seeds=5 {case} seed={seed} {change}")));
     new.since(&old, Metric::FctUsMax)[0].verdict
 }
 
@@ -43,11 +43,11 @@ fn nor_is_it_where_the_spread_has_another_cause() {
 fn a_slowdown_of_a_tenth_is_found_on_the_same_seeds_and_on_others() {
     let case = (
         "incast",
-        "nscc fabric.hosts=16 workload.senders=4 workload.flow_bytes=1MB fabric.loss=0.1%",
+        "nscc fabric.hosts=16 workload.senders=4 workload.flow_bytes=1MB fabric.loss=0.1% seeds=10",
     );
     for trial in 0..10 {
-        for offset in [0, 5] {
-            let seeds = [10 * trial, 10 * trial + offset];
+        for offset in [0, 10] {
+            let seeds = [20 * trial, 20 * trial + offset];
             assert_eq!(verdict(case, seeds, "fabric.rate=90.9G"), Verdict::Worse, "{seeds:?}");
         }
     }

@@ -36,6 +36,15 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
     }
     let comparisons = new.since(&old, args.metric.unwrap_or(old.metric));
     let printed = if json { output::json(&comparisons) } else { print(&comparisons, false) };
+    for found in comparisons
+        .iter()
+        .filter(|found| found.is_suspect(args.tolerance) && found.interval.is_some())
+    {
+        output::note(format_args!(
+            "warning: {:?} looks worse, but its runs vary too much to tell; use more seeds",
+            found.variant
+        ));
+    }
     let regressions =
         comparisons.iter().filter(|found| found.is_regression(args.tolerance)).map(|found| {
             let claim =

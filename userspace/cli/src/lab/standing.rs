@@ -53,7 +53,7 @@ pub(super) fn up(args: &Up, json: bool) -> Result<()> {
     let (lab, scenario, options) =
         (Lab::named(&args.lab.name)?, args.common.load(|_| {})?, args.common.options()?);
     if args.detach && env::var_os(DETACHED).is_none() {
-        return describe(&detach(&lab)?, "`anyrdma lab down`", json);
+        return describe(&detach(&lab)?, args, json);
     }
     let stop = Arc::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {
@@ -61,7 +61,7 @@ pub(super) fn up(args: &Up, json: bool) -> Result<()> {
     }
     // It stays up whether or not anybody reads that.
     let tally =
-        lab.up(&scenario, &options, &stop, |standing| drop(describe(standing, "Ctrl-C", json)))?;
+        lab.up(&scenario, &options, &stop, |standing| drop(describe(standing, args, json)))?;
     report(&tally, json)
 }
 
@@ -89,10 +89,20 @@ fn detach(lab: &Lab) -> Result<Standing> {
     }
 }
 
-fn describe(standing: &Standing, way_out: &str, json: bool) -> Result<()> {
+fn describe(standing: &Standing, args: &Up, json: bool) -> Result<()> {
     if json {
         return output::json(standing);
     }
+    let flag = if args.lab.name == "default" {
+        String::new()
+    } else {
+        format!("--name {} ", args.lab.name)
+    };
+    let way_out = if args.detach {
+        format!("`{}`", format!("anyrdma lab down {flag}").trim_end())
+    } else {
+        "Ctrl-C".to_owned()
+    };
     let Standing { variant, scale, addresses, settings, .. } = standing;
     let setting =
         |name| settings.iter().find(|setting| setting.0 == name).map_or("", |setting| &setting.1);
@@ -100,7 +110,7 @@ fn describe(standing: &Standing, way_out: &str, json: bool) -> Result<()> {
     output::line(format_args!(
         "The lab is up: variant {variant} on {}, at scale {scale}, which makes its links {megabits:.1} Mbit/s.\n\
          Hosts 0 to {last} have the addresses {} to {}.\n\
-         Run `anyrdma lab exec HOST -- COMMAND` on them, and stop it with {way_out}.",
+         Run `anyrdma lab exec {flag}HOST -- COMMAND` on them, and stop it with {way_out}.",
         setting("link"),
         addresses[0],
         addresses[last],
@@ -108,6 +118,11 @@ fn describe(standing: &Standing, way_out: &str, json: bool) -> Result<()> {
 }
 
 fn report(tally: &Tally, json: bool) -> Result<()> {
+    if !tally.valid {
+        tracing::warn!(
+            "the CPU did not keep up, so times measured in this lab are invalid; raise --scale"
+        );
+    }
     if json {
         return output::json(tally);
     }

@@ -100,6 +100,12 @@ impl Comparison {
         may_be_worse && self.change.is_none_or(|change| self.metric.harm(change) > tolerance)
     }
 
+    /// Whether it looks worse by more than `tolerance`, and the runs vary too much to tell.
+    pub fn is_suspect(&self, tolerance: f64) -> bool {
+        self.verdict == Verdict::NoDifferenceShown
+            && self.change.is_some_and(|change| self.metric.harm(change) > tolerance)
+    }
+
     /// What the verdict rests on, such as `+12.3% (+10.1% to +14.4%)`.
     pub fn evidence(&self) -> String {
         let interval =
@@ -138,8 +144,23 @@ impl Results {
                 Some(format!("{:?}: {key:?} was {before:?}, and is {now:?}", old.variant))
             })
         });
-        let mode = (old.mode != self.mode)
-            .then(|| format!("the mode was {}, and is {}", old.mode, self.mode));
-        mode.into_iter().chain(settings).collect()
+        let [before, now] = [old, self].map(Self::stage);
+        (before != now)
+            .then(|| format!("it ran {before}, and now runs {now}"))
+            .into_iter()
+            .chain(settings)
+            .collect()
+    }
+
+    /// All that is no part of the scenario.
+    fn stage(&self) -> String {
+        let Self { mode, hosts, endpoint, .. } = self;
+        match &self.variants[0].runs[0].real {
+            None => mode.to_string(),
+            Some(real) => format!(
+                "{mode} {hosts:?} on {:?} at scale {} with {endpoint:?}",
+                real.link, real.scale
+            ),
+        }
     }
 }

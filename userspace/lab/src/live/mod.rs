@@ -15,6 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyrdma::{Config, Endpoint, LinkChoice};
+use anyrdma_protocol::congestion::Needs;
 
 use crate::real::{self, Failure, Group, Job, MAX_BYTES, MAX_RUN, Moment, Outcome};
 use crate::results::figures::horizon;
@@ -79,6 +80,14 @@ fn settings(
     scale: u32,
     base: &Config,
 ) -> Result<Vec<(&'static str, String)>, Failure> {
+    let tagged = setup.endpoint.cc.iter().find(|cc| cc.needs().contains(Needs::TAG));
+    if let Some(cc) = tagged.filter(|_| base.link == LinkChoice::Udp) {
+        let name = cc.name();
+        let problem = format!(
+            "{name} needs a tag that only the xdp link can send; run this with sudo and without --link udp, or keep the others with --variant"
+        );
+        return Err(Failure::mistake(problem).within(&setup.name));
+    }
     let mut settings = real::settings(setup, scale, base)?;
     let link = if base.link == LinkChoice::Udp { "udp" } else { "xdp" };
     // With fewer source ports, some paths would get none. A veth, unlike a NIC, never makes a sender wait.
@@ -164,6 +173,7 @@ impl Session<'_> {
     ) -> Result<Option<Results>, Failure> {
         let is_valid = |run: &Run| run.real.as_ref().is_some_and(|real| real.valid);
         let (mut results, mut attempts) = (Results::new(self.scenario, Mode::Live), ATTEMPTS);
+        results.endpoint = real::peculiarities(&self.base);
         on_progress(0);
         for (done, (nth, seed)) in (1..).zip(self.scenario.schedule()) {
             let setup = &self.scenario.variants[nth];
@@ -243,7 +253,12 @@ impl Session<'_> {
             outcomes.swap_remove(0).expect("rank 0 gets the outcome");
         let mut tally = switch.conclude(&mut seen)?;
         tally.overflows += overflows;
-        real.invalid_because = pace::complaint(&tally, busiest, scale);
+        real.invalid_because = pace::complaint(&tally, busiest).map(|symptom| {
+            let better = scale.saturating_mul(2).max(pace::scale_for(setup));
+            format!(
+                "the CPU did not keep up: {symptom}; try --scale {better}, or a quieter machine"
+            )
+        });
         (real.valid, real.late_share, real.busiest_thread) =
             (real.invalid_because.is_none(), Some(tally.late_share), busiest);
         Ok(Run { real: Some(real), ..seen.conclude(setup, flows) })

@@ -83,20 +83,14 @@ impl Load {
 }
 
 /// Why a run shows the machine, and not the fabric.
-pub(super) fn complaint(tally: &Tally, busiest: Option<f64>, scale: u32) -> Option<String> {
+pub(super) fn complaint(tally: &Tally, busiest: Option<f64>) -> Option<String> {
     let Tally { late_share, overflows, .. } = *tally;
-    let symptom = if overflows > 0 {
-        format!("{overflows} packets were lost outside the model")
+    if overflows > 0 {
+        Some(format!("{overflows} packets were lost outside the model"))
     } else if late_share > MOST_LATE {
-        format!("the switch was late for {:.0}% of the time", 100.0 * late_share)
+        Some(format!("the switch was late for {:.0}% of the time", 100.0 * late_share))
     } else {
-        format!(
-            "a thread wanted a core for {:.0}% of the time",
-            100.0 * busiest.filter(|&share| share > MOST_BUSY)?
-        )
-    };
-    Some(format!(
-        "the CPU did not keep up: {symptom}; try --scale {}, or a quieter machine",
-        scale.saturating_mul(2)
-    ))
+        let share = busiest.filter(|&share| share > MOST_BUSY)?;
+        Some(format!("a thread wanted a core for {:.0}% of the time", 100.0 * share))
+    }
 }

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -100,7 +101,7 @@ impl Lab {
                 _ => Failure::to("open the lab's socket")(cause),
             })?;
         // Those of one that has crashed. From a user namespace they could not be seen.
-        self.end_programs();
+        self.end_programs(&[]);
         let base = options.prepare()?;
         let settings = settings(setup, scale, &base)?;
         real::configure(setup, &base, &settings)?;
@@ -118,7 +119,7 @@ impl Lab {
         };
         on_ready(&standing);
         let stopper = serve(&listener, &standing, stop);
-        self.end_programs();
+        self.end_programs(&standing.namespaces);
         let tally = switch.tally();
         drop((switch, network, listener));
         // Whoever asked may have gone.
@@ -134,7 +135,12 @@ impl Lab {
     /// Stops it if it is up, and ends its programs in any case. Also returns how many were left over.
     pub fn down(&self) -> Result<(Option<Tally>, usize), Failure> {
         let answer = self.ask::<Result<Tally, Failure>>(STOP);
-        let ended = self.end_programs();
+        if matches!(answer, Ok(None)) && std::env::var_os(MARK).is_some() {
+            return Err(Failure::new(
+                "a lab cannot be reached from one of its hosts; run this outside `lab exec`",
+            ));
+        }
+        let ended = self.end_programs(&[]);
         Ok((answer?.transpose()?, ended))
     }
 
@@ -185,11 +191,20 @@ impl Lab {
         }
     }
 
-    /// Kills every process that has the mark, and waits for it. Returns how many there were.
-    fn end_programs(&self) -> usize {
-        let (entry, deadline, mut count) =
-            (format!("{MARK}={}", self.mark), Instant::now() + Duration::from_secs(10), 0);
-        let marked = |process: fs::DirEntry| -> Option<OwnedFd> {
+    /// Kills every process that has the mark or is in one of `namespaces`, and waits for it. Returns
+    /// how many there were.
+    fn end_programs(&self, namespaces: &[String]) -> usize {
+        let identity = |path: &Path| fs::metadata(path).map(|file| file.ino()).ok();
+        let namespaces =
+            Vec::from_iter(namespaces.iter().filter_map(|path| identity(path.as_ref())));
+        let entry = format!("{MARK}={}", self.mark);
+        let is_ours = |process: &Path| {
+            let variables = fs::read(process.join("environ")).unwrap_or_default();
+            variables.split(|&byte| byte == 0).any(|variable| variable == entry.as_bytes())
+                || identity(&process.join("ns/net"))
+                    .is_some_and(|place| namespaces.contains(&place))
+        };
+        let kill = |process: fs::DirEntry| -> Option<OwnedFd> {
             let pid = process
                 .file_name()
                 .to_str()?
@@ -198,23 +213,20 @@ impl Lab {
                 .filter(|&pid| pid != std::process::id() as i32);
             // First, so that the signal cannot reach a later process with the same number.
             let handle = pidfd_open(Pid::from_raw(pid?)?, PidfdFlags::empty()).ok()?;
-            let variables = fs::read(process.path().join("environ")).ok()?;
-            variables
-                .split(|&byte| byte == 0)
-                .any(|variable| variable == entry.as_bytes())
-                .then_some(())?;
-            pidfd_send_signal(&handle, Signal::KILL).ok().map(|()| handle)
+            (is_ours(&process.path()) && pidfd_send_signal(&handle, Signal::KILL).is_ok())
+                .then_some(handle)
         };
-        // One may have started another meanwhile.
-        while Instant::now() < deadline {
+        // One may have started another meanwhile, and one that is just starting shows no variables.
+        let (deadline, mut count, mut calm_rounds) =
+            (Instant::now() + Duration::from_secs(10), 0, 0);
+        while calm_rounds < 2 && Instant::now() < deadline {
             let killed = Vec::from_iter(
-                fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(marked),
+                fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(kill),
             );
-            if killed.is_empty() {
-                break;
-            }
-            count += killed.len();
+            (count, calm_rounds) =
+                (count + killed.len(), if killed.is_empty() { calm_rounds + 1 } else { 0 });
             killed.iter().for_each(|process| _ = is_ready(process, 1_000));
+            std::thread::sleep(Duration::from_millis(10));
         }
         count
     }

@@ -45,6 +45,8 @@ pub struct Tally {
     pub late_share: f64,
     /// Frames that were lost outside the model, because a ring or a socket was full.
     pub overflows: u64,
+    /// Whether those two are within what a valid run may have.
+    pub valid: bool,
 }
 
 /// A pcap file, which runs may share.
@@ -274,6 +276,8 @@ impl State {
         self.tally.overflows += u64::from(self.wire.take_overflows());
         let (Counts { marks, trims, drops, pauses }, late_share) =
             (self.fabric.counts, self.late as f64 / elapsed.max(1) as f64);
-        Ok(Tally { marks, trims, drops, pauses, late_share: late_share.min(1.0), ..self.tally })
+        let tally =
+            Tally { marks, trims, drops, pauses, late_share: late_share.min(1.0), ..self.tally };
+        Ok(Tally { valid: super::pace::complaint(&tally, None).is_none(), ..tally })
     }
 }

@@ -155,10 +155,8 @@ impl Hosts {
 fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
     let lines = (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or_default()));
     let names = Vec::from_iter(lines.flat_map(|(number, line)| {
-        let words = line.split(|c: char| c.is_whitespace() || ",;".contains(c));
-        let names = words
-            .map(|word| word.trim_matches('"'))
-            .filter(|word| !word.is_empty() && !word.contains('='));
+        let names = line.split([',', ';']).filter_map(|field| field.split_whitespace().next());
+        let names = names.map(|name| name.trim_matches('"')).filter(|name| !name.contains('='));
         names.map(move |name| (number, name))
     }));
     if !(2..=MAX_HOSTS).contains(&names.len()) {
@@ -168,8 +166,14 @@ fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
         ));
     }
     let resolve = |&(number, name): &(usize, &str)| {
-        let found =
-            (name, 0).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+        let is_numeric = |word: &str| word.bytes().all(|byte| b"0123456789.".contains(&byte));
+        let name =
+            name.split_once(':').filter(|parts| is_numeric(parts.1)).map_or(name, |parts| parts.0);
+        // The resolver would take 4 for an address, and 010 for 8.
+        let found = (!is_numeric(name) || name.parse::<IpAddr>().is_ok())
+            .then(|| (name, 0).to_socket_addrs().ok())
+            .flatten();
+        let found = found.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
         found.map(|found| found.ip()).ok_or_else(|| {
             format!("line {number}: {name:?} is no address, and no name that this host knows")
         })
@@ -198,16 +202,22 @@ impl Scenario {
         let fitting = interfaces.iter().filter_map(|interface| Mtu::new(interface.1)).min();
         for setup in &mut scenario.variants {
             setup.endpoint.mtu = setup.endpoint.mtu.min(fitting.unwrap_or(Mtu::MIN));
-            setup.settings.insert("endpoint.mtu".to_owned(), setup.endpoint.mtu.to_string());
             // The model's round trip says nothing of this fabric, or of the time that hosts take.
-            setup.endpoint.rtt.get_or_insert(config.rtt);
-            setup.endpoint.timeout = setup
-                .endpoint
-                .timeout
-                .or(QpOptions::default().timeout.max(Some(config.ub_timeout)));
+            let rtt = *setup.endpoint.rtt.get_or_insert(config.rtt);
+            let timeout = *setup.endpoint.timeout.get_or_insert(
+                QpOptions::default().timeout.unwrap_or_default().max(config.ub_timeout),
+            );
+            let [rtt, timeout] = [rtt, timeout].map(|time| format!("{}ns", time.as_nanos()));
+            let used =
+                [("mtu", setup.endpoint.mtu.to_string()), ("rtt", rtt), ("timeout", timeout)];
+            setup.settings.retain(|key, _| {
+                !key.starts_with("fabric.") || ["fabric.hosts", "fabric.rate"].contains(&&**key)
+            });
+            setup.settings.extend(used.map(|(key, value)| (format!("endpoint.{key}"), value)));
         }
         let mut results = Results::new(&scenario, Mode::Hosts);
         results.hosts = hosts.addresses.iter().map(IpAddr::to_string).collect();
+        results.endpoint = super::peculiarities(config);
         for (done, (nth, seed)) in (1..).zip(scenario.schedule()) {
             let setup = &scenario.variants[nth];
             let mut settings = settings(setup, 1, &base)?;
@@ -241,12 +251,12 @@ impl Scenario {
     fn check_same(&self, group: &mut Group, hosts: &Hosts) -> Result<(), Failure> {
         let variants =
             Vec::from_iter(self.variants.iter().map(|setup| (&setup.name, &setup.settings)));
-        let plan = format!("{} {variants:?}", env!("CARGO_PKG_VERSION"));
+        let plan = format!("{} {:?} {variants:?}", env!("CARGO_PKG_VERSION"), hosts.addresses);
         let digests = group.agree(Ok(crc32fast::hash(plan.as_bytes())))?;
         match digests.iter().take(hosts.count()).position(|digest| *digest != digests[0]) {
             None => Ok(()),
             Some(rank) => Err(Failure::mistake(format!(
-                "{} has another scenario, other flags or another version than rank 0; start all alike",
+                "{} has another scenario, or other hosts, flags or version than rank 0; start all alike",
                 hosts.name(rank)
             ))),
         }
@@ -260,9 +270,15 @@ mod tests {
     #[test]
     fn a_hostfile_reads_like_a_plain_list() {
         let plain = parse("192.0.2.1\n192.0.2.2\n").unwrap();
-        for text in ["# ours\n192.0.2.1 slots=4\n\n 192.0.2.2 # last", "\"192.0.2.1\", 192.0.2.2"] {
+        for text in [
+            "# ours\n192.0.2.1 slots=4\n\n 192.0.2.2 # last",
+            "\"192.0.2.1\", 192.0.2.2",
+            "192.0.2.1 4\n192.0.2.2 slots = 4",
+            "192.0.2.1:4\n192.0.2.2:4",
+        ] {
             assert_eq!(parse(text).unwrap(), plain);
         }
         assert!(parse("192.0.2.1").unwrap_err().contains("from 2 to"));
+        assert!(parse("192.0.2.1\n192.0.2.010").unwrap_err().starts_with("line 2"));
     }
 }

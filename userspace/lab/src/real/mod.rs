@@ -7,6 +7,7 @@ mod rank;
 mod sampler;
 mod station;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -161,4 +162,29 @@ pub(crate) fn check(setup: &Setup, flows: &[Flow], most_bytes: u64) -> Result<()
         return Ok(());
     };
     Err(Failure::mistake(problem).within(&setup.name))
+}
+
+/// What `config` has that no variant sets, and that is not the default.
+pub(crate) fn peculiarities(config: &Config) -> BTreeMap<String, String> {
+    let list = |config: &Config| {
+        let or_auto =
+            |value: Option<u32>| value.map_or("auto".to_owned(), |value| value.to_string());
+        let is_selective = config.ub_retransmit == anyrdma::ub::Retransmission::Selective;
+        [
+            ("chunk", or_auto(config.chunk.map(u32::from))),
+            ("pace", config.pace.to_string()),
+            ("ring_frames", or_auto(config.ring_frames)),
+            ("socket_buffer", or_auto(config.socket_buffer)),
+            ("source_ports", config.source_ports.to_string()),
+            ("spin", config.spin.to_string()),
+            ("ub_channels", config.ub_channels.to_string()),
+            ("ub_retransmit", if is_selective { "selective" } else { "go-back-n" }.to_owned()),
+            ("xdp_mode", config.xdp_mode.map_or("auto", |mode| mode.name()).to_owned()),
+        ]
+    };
+    let pairs = list(config).into_iter().zip(list(&Config::default()));
+    pairs
+        .filter(|(own, usual)| own != usual)
+        .map(|((key, value), _)| (key.to_owned(), value))
+        .collect()
 }

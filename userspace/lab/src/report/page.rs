@@ -105,7 +105,7 @@ fn headline(comparisons: &[Comparison], has_flaws: bool) -> Markup {
         @if comparisons.is_empty() {
             "One variant, and nothing to compare it with."
         } @else if with(Verdict::Better).is_empty() && with(Verdict::Worse).is_empty() {
-            "No difference shown."
+            @if with(Verdict::NoDifferenceShown).is_empty() { "Nothing could be compared." } @else { "No difference shown." }
         }
     }
 }
@@ -171,7 +171,11 @@ fn setup(results: &Results) -> Markup {
                 Mode::Simulated => {},
                 Mode::Live => " --live",
                 Mode::Hosts => " --hosts FILE",
+            }
+            @if let Some(real) = &variants[0].runs[0].real {
+                " --link " (real.link) @if results.mode == Mode::Live { " --scale " (real.scale) }
             } }
+            @for (key, value) in &results.endpoint { ", with " code { "ANYRDMA_" (key.to_uppercase()) "=" (value) } }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! All runs of a scenario, as `results.json` has them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -58,6 +59,8 @@ pub struct Results {
     pub build: Build,
     /// The addresses of real hosts, by rank.
     pub hosts: Vec<String>,
+    /// The settings of real endpoints that a scenario has no key for, where they are not the defaults.
+    pub endpoint: BTreeMap<String, String>,
     /// What the verdict goes by.
     pub metric: Metric,
     /// There is at least one.
@@ -79,6 +82,7 @@ impl Results {
             mode,
             build: Build { version, commit: None, optimised: !cfg!(debug_assertions) },
             hosts: Vec::new(),
+            endpoint: BTreeMap::new(),
             metric: scenario.variants[0].metric,
             variants: variants.collect(),
         }

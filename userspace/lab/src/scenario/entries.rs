@@ -46,6 +46,8 @@ struct Reader<'a> {
 
 impl Entries {
     pub(super) fn parse(file: &str, text: &str) -> Result<Self, Mistake> {
+        // A page that it was copied from may have had no-break spaces.
+        let text = text.replace('\u{A0}', " ");
         let text = &String::from_iter(text.split_inclusive('\n').map(quote_bare_value));
         let (reader, mut entries) = (Reader { file, text }, Self::default());
         let table = DeTable::parse(text).map_err(|error| {

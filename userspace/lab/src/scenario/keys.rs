@@ -131,8 +131,10 @@ impl Value<'_> {
     }
 
     fn whole(&self, allowed: RangeInclusive<u32>) -> Result<u32, String> {
-        let (low, high, number) =
-            (*allowed.start(), *allowed.end(), self.text.replace('_', "").parse::<f64>().ok());
+        let (low, high) = allowed.clone().into_inner();
+        let is_bare = !self.text.contains(char::is_alphabetic);
+        let grouped = if is_bare { self.size()? } else { None };
+        let number = grouped.or(self.text.replace('_', "").parse::<f64>().ok());
         let whole =
             number.filter(|&number| f64::from(number as u32) == number).map(|number| number as u32);
         self.or_else(

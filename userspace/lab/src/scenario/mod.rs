@@ -53,7 +53,8 @@ impl Scenario {
         let (origin, directory) =
             (file.display().to_string(), file.parent().unwrap_or(Path::new("")));
         let mut drafts = Drafts::new(directory, choices, plugins);
-        let name = if file.extension().is_some_and(|extension| extension == "json") {
+        let name = if file.is_dir() || file.extension().is_some_and(|extension| extension == "json")
+        {
             let results = Results::load(file)?;
             drafts.recall(&origin, &results)?;
             results.scenario

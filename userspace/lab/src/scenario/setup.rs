@@ -163,6 +163,13 @@ impl Setup {
             && (fabric.oversubscription > 1 || fabric.slow_links + fabric.failed_links > 0)
         {
             (&["fabric.oversubscription", "fabric.slow_links", "fabric.failed_links"], "all hosts are on one leaf, so its links up carry nothing; use more hosts, or fewer per leaf".to_owned())
+        } else if self.metric == Metric::VictimFctUsP99
+            && workload.kind != Kind::IncastAndPermutation
+        {
+            (
+                &["metric", "workload.kind"],
+                "only incast-and-permutation has victims; choose another metric".to_owned(),
+            )
         } else if flows == 0 {
             (
                 &["workload.load", "workload.duration"],

@@ -93,12 +93,28 @@ impl<'a> Drafts<'a> {
                 variant.settings.iter().map(|(key, value)| Entry::new(key, value, file)).collect(),
             tried: Vec::new(),
         }));
-        self.common = self.all[0].clone();
+        let is_shared = |entry: &&Entry| {
+            results
+                .variants
+                .iter()
+                .all(|variant| variant.settings.get(&entry.key) == Some(&entry.value))
+        };
+        self.common.entries = self.all[0].entries.iter().filter(is_shared).cloned().collect();
         Ok(())
     }
 
     pub(super) fn finish(mut self) -> Result<Vec<Setup>, Mistake> {
-        let Choices { variants, cc, paths, sweeps, .. } = self.choices;
+        let Choices { set, variants, cc, paths, sweeps, .. } = self.choices;
+        let sets_cc = |pair: &&String| {
+            pair.split('=').next().is_some_and(|key| {
+                keys::resolve(key.trim()).is_ok_and(|key| key.name == "endpoint.cc")
+            })
+        };
+        if let Some(pair) = set.iter().find(sets_cc).filter(|_| !cc.is_empty()) {
+            return Err(Mistake(format!(
+                "--set {pair} and --cc both choose the algorithm; keep one"
+            )));
+        }
         self.keep(variants)?;
         match policies(cc) {
             algorithms if variants.is_empty() && !algorithms.is_empty() => {
@@ -107,17 +123,20 @@ impl<'a> Drafts<'a> {
             algorithms => self.multiply("--cc", "cc", &algorithms, "")?,
         }
         self.multiply("--paths", "paths", &policies(paths), "")?;
-        let rivals = self.all.len();
+        let mut rivals = self.all.len();
         for sweep in sweeps {
             let Entry { key, value, origin } = Entry::from_flag("--sweep", sweep)?;
             let label = format!("{}=", key.rsplit('.').next().unwrap_or_default());
             self.multiply(&origin, &key, &policies(&[value]), &label)?;
+            if rivals == 1 {
+                rivals = self.all.len();
+            }
         }
         check_names(&self.all)?;
         let is_known = |name: &&String| self.all.iter().any(|draft| draft.name == **name);
         let checked = self.all.iter().enumerate().map(|(nth, draft)| {
-            // Rivals meet at each point of a sweep. A lone variant's points meet each other.
-            let first = if rivals > 1 { nth - nth % rivals } else { 0 };
+            // Rivals meet at each point of a sweep. A lone variant's first sweep makes its rivals.
+            let first = nth - nth % rivals;
             let was_first =
                 draft.baseline.is_none() && self.all.iter().any(|draft| draft.baseline.is_some());
             let baseline = draft.baseline.as_ref().filter(is_known);
@@ -127,7 +146,14 @@ impl<'a> Drafts<'a> {
             (setup.name, setup.baseline) = (draft.name.clone(), baseline.cloned());
             Ok(setup)
         });
-        checked.collect()
+        let setups = checked.collect::<Result<Vec<_>, _>>()?;
+        match setups.iter().position(|setup| setup.metric != setups[0].metric) {
+            Some(nth) => Err(Mistake::at(
+                &self.all[nth].origin,
+                "all variants are judged by one metric; set it at the top of the file",
+            )),
+            None => Ok(setups),
+        }
     }
 
     fn keep(&mut self, lists: &[String]) -> Result<(), Mistake> {
@@ -140,6 +166,7 @@ impl<'a> Drafts<'a> {
             return Err(Mistake(unknown("variant", name, known())));
         }
         self.all.retain(|draft| names.is_empty() || names.contains(&&*draft.name));
+        self.all.sort_by_key(|draft| names.iter().position(|name| *name == draft.name));
         Ok(())
     }
 
@@ -200,6 +227,10 @@ impl<'a> Drafts<'a> {
         setup.check().map_err(|(keys, problem)| {
             let is_to_blame = |entry: &&Entry| {
                 keys::resolve(&entry.key).is_ok_and(|key| keys.contains(&key.name))
+            };
+            let problem = match self.choices.real_hosts {
+                Some(_) => problem.replace("raise fabric.hosts", "list more hosts"),
+                None => problem,
             };
             Mistake::at(
                 entries.iter().rfind(is_to_blame).map_or(&draft.origin, |entry| &entry.origin),
