@@ -14,6 +14,8 @@ use crate::lock::FairLock;
 
 /// After this long of unbroken traffic, the thread looks for other duties, and then goes on.
 const MAX_STINT: Duration = Duration::from_millis(1);
+/// After a large batch the next is looked for this long, because waking the thread costs its sender too.
+const LINGER: Duration = Duration::from_micros(100);
 
 /// With `spin`, the thread does not sleep while it is in charge.
 pub(super) fn spawn(
@@ -32,15 +34,20 @@ pub(super) fn spawn(
 
 fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
     let mut events = Events::with_capacity(16);
-    let (mut is_in_charge, mut next_duty) = (true, None);
+    let (mut is_in_charge, mut next_duty, mut linger_until) = (true, None, now());
     loop {
-        let timeout = if spin && is_in_charge {
+        let lingers = is_in_charge && now() < linger_until;
+        let timeout = if lingers || (spin && is_in_charge) {
             Some(Duration::ZERO)
         } else {
             next_duty.map(|at| at - now())
         };
         // A signal is the only thing that makes this fail, and counts as a wake-up like any other.
         let _ = poll.poll(&mut events, timeout);
+        if lingers && !spin && events.is_empty() {
+            thread::yield_now();
+            continue;
+        }
         let woke = now();
         let has_duties = events.iter().any(|event| event.token() == DUTY)
             || next_duty.is_some_and(|at| at <= woke);
@@ -56,6 +63,9 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
         let mut is_busy = is_in_charge;
         while is_busy && !engine.is_closing {
             is_busy = engine.catch_up();
+            if engine.last_large_batch == engine.last_round {
+                linger_until = now() + LINGER;
+            }
             if std::mem::take(&mut has_taken_over) && engine.last_traffic == engine.last_round {
                 engine.habit.on_absence();
             }

@@ -93,6 +93,7 @@ pub(crate) struct Engine {
     /// When a packet last came or went, and when one was last looked for.
     last_traffic: Instant,
     last_round: Instant,
+    last_large_batch: Instant,
     is_closing: bool,
 }
 
@@ -125,6 +126,7 @@ impl Engine {
             timer_postponements: 0,
             last_traffic: Instant::ZERO,
             last_round: Instant::ZERO,
+            last_large_batch: Instant::ZERO,
             is_closing: false,
         }
     }
@@ -203,6 +205,9 @@ impl Engine {
     /// next signals a descriptor.
     fn catch_up(&mut self) -> bool {
         let Round { received, sent } = self.drive(now(), None);
+        if received >= RECEIVE_BATCH / 2 {
+            self.last_large_batch = self.last_round;
+        }
         received >= RECEIVE_BATCH
             || (received + sent > 0 && (self.has_data() || self.has_due_replies()))
     }
