@@ -58,6 +58,8 @@ pub struct Transmit<'a> {
     pub route: RouteId,
     /// Which source port to use.
     pub path: PathId,
+    /// Whether the link may use another, to send it together with the packet before.
+    pub may_hitch: bool,
     /// DSCP and ECN.
     pub traffic_class: u8,
     /// The transport headers.
@@ -137,7 +139,8 @@ impl Flow {
     ) -> Step {
         let buffer = &mut [0; _];
         let packet = self.packet(0, Operation::Extension, message.emit(buffer).into());
-        Step::send(outlet, &Transmit { path, ..packet }).unwrap_or(Step::Idle)
+        let may_hitch = matches!(message, Message::Report(..));
+        Step::send(outlet, &Transmit { path, may_hitch, ..packet }).unwrap_or(Step::Idle)
     }
 
     #[inline]
@@ -150,6 +153,7 @@ impl Flow {
         Transmit {
             route: self.peer.route,
             path: self.path,
+            may_hitch: false,
             traffic_class: self.traffic_class,
             header: Header::new(self.service, self.peer.qpn, Psn::of(sequence), operation),
             payload,

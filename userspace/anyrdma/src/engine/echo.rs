@@ -1,7 +1,7 @@
-//! Learns whether the caller answers each WRITE that the background thread places.
+//! Learns whether the caller answers each WRITE that lands.
 //!
-//! Such a caller is watching memory, often on the CPU that the thread has just taken from it. Then
-//! the ACK can go with the answer, and the peer, which still polls for it, needs no wake-up at all.
+//! Such a caller is watching memory, or soon will be. Then the ACK can go with the answer, and the
+//! peer, which still polls for it, needs no wake-up at all.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ impl Default for Echo {
 }
 
 impl Echo {
-    /// The background thread has taken packets that need an ACK. Returns whether that should wait.
+    /// Packets have come that need an ACK and complete no receive. Returns whether that should wait.
     #[inline]
     pub(super) fn on_arrival(&mut self, now: Instant) -> bool {
         if self.unanswered.replace(now).is_some() {

@@ -233,8 +233,8 @@ impl Engine {
         }
         let holds_acks = match polled {
             Some(awaited) if self.may_reply_soon(awaited) => self.ack_hold.on_receive(now),
-            Some(_) => self.ack_hold.on_no_receive(now),
-            None => received > 0 && self.has_replies() && self.echo.on_arrival(now),
+            Some(_) if self.ack_hold.on_no_receive(now) => true,
+            _ => received > 0 && self.has_replies() && self.echo.on_arrival(now),
         };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };
         let sent = acks + self.send_data(now);

@@ -102,7 +102,7 @@ impl Transmitter {
         // GRO would join packets for two processes again, unless some header field tells them apart.
 
         let hop_limit = slot.saturating_add(64);
-        let alone = Burst {
+        let mut alone = Burst {
             socket: usize::from(path.0) % self.sockets.len(),
             port,
             slot,
@@ -111,6 +111,12 @@ impl Transmitter {
             len,
             segments: 1,
         };
+        if let (Packet::Roce(packet), Some(last)) = (packet, self.bursts.back())
+            && packet.may_hitch
+            && last.takes(&Burst { socket: last.socket, ..alone })
+        {
+            alone.socket = last.socket;
+        }
         let joined = self
             .bursts
             .back_mut()
