@@ -44,7 +44,7 @@ impl Target {
             Self::AtMost(bound) => (figure <= bound, format!("<= {bound}")),
         };
         println!(
-            "{name:<42}{figure:>9.2}  {bound:<8}{:<8}{detail}",
+            "{name:<56}{figure:>9.2}  {bound:<8}{:<8}{detail}",
             if is_met { "met" } else { "MISSED" }
         );
         is_met
@@ -62,7 +62,7 @@ fn quantile(samples: &mut [f64], share: f64) -> f64 {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    println!("{:<42}{:>9}  target", "benchmark", "result");
+    println!("{:<56}{:>9}  target", "benchmark", "result");
     let mut all_met = ratios::run(&args)?;
     if "fairness".contains(&args.filter) {
         all_met &= fairness::run()?;

@@ -20,7 +20,7 @@ struct Case {
 enum Load {
     /// A figure of the baseline script.
     Bare(&'static str),
-    /// The arguments of `anyrdma perf`, and the JSON key of its figure.
+    /// The arguments of `anyrdma perf`, on `xdp` unless they name a link, and the JSON key of its figure.
     Perf(&'static str, &'static str),
     /// A link, a perftest command, and how to read its figure.
     Verbs(&'static str, &'static str, Figure),
@@ -30,7 +30,7 @@ const fn case(load: Load, baseline: Load, target: Target) -> Case {
     Case { load, baseline, target }
 }
 
-const CASES: [Case; 14] = [
+const CASES: [Case; 22] = [
     case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("read --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("send --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
@@ -45,6 +45,42 @@ const CASES: [Case; 14] = [
     case(Verbs("xdp", "ib_write_lat", Figure::HalfTrip), Bare("tcp-rtt"), AtMost(5.0)),
     case(Verbs("udp", "ib_read_lat", Figure::RoundTrip), Bare("tcp-rtt"), AtMost(5.0)),
     case(Verbs("xdp", "ib_read_lat", Figure::RoundTrip), Bare("tcp-rtt"), AtMost(5.0)),
+    case(Perf("write --stage committed", "gbit_per_s"), Perf("write", "gbit_per_s"), AtLeast(0.7)),
+    case(
+        Perf("write --stage committed --lat", "rtt_us_p50"),
+        Perf("write --lat", "rtt_us_p50"),
+        AtMost(2.5),
+    ),
+    case(
+        Perf("write --stage committed --link udp", "gbit_per_s"),
+        Perf("write --link udp", "gbit_per_s"),
+        AtLeast(0.7),
+    ),
+    case(
+        Perf("write --stage committed --lat --link udp", "rtt_us_p50"),
+        Perf("write --lat --link udp", "rtt_us_p50"),
+        AtMost(2.5),
+    ),
+    case(
+        Perf("write --stage committed --protocol ub", "gbit_per_s"),
+        Perf("write --protocol ub", "gbit_per_s"),
+        AtLeast(0.7),
+    ),
+    case(
+        Perf("write --stage committed --lat --protocol ub", "rtt_us_p50"),
+        Perf("write --lat --protocol ub", "rtt_us_p50"),
+        AtMost(2.5),
+    ),
+    case(
+        Perf("write --stage committed --protocol ub --link udp", "gbit_per_s"),
+        Perf("write --protocol ub --link udp", "gbit_per_s"),
+        AtLeast(0.7),
+    ),
+    case(
+        Perf("write --stage committed --lat --protocol ub --link udp", "rtt_us_p50"),
+        Perf("write --lat --protocol ub --link udp", "rtt_us_p50"),
+        AtMost(2.5),
+    ),
 ];
 
 impl Load {
@@ -128,7 +164,8 @@ fn perf(args: &Args, arguments: &str, key: &str) -> Result<f64> {
         command
             .args(["-c", core, "timeout", "20"])
             .arg(&args.anyrdma)
-            .args(["perf", "--link", "xdp", "--json"]);
+            .args(["perf", "--json"])
+            .env("ANYRDMA_LINK", if arguments.contains("--link udp") { "udp" } else { "xdp" });
         command
     };
     let mut server =

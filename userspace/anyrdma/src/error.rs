@@ -67,6 +67,12 @@ pub enum Error {
         "nothing completed within {0:?}; check that the peer is running and has posted its side"
     )]
     Timeout(Duration),
+    /// A connection of [`reflect`](crate::reflect) is over. A new one can go on from there.
+    #[error("{0}")]
+    Ended(String),
+    /// A reflected operation has not succeeded. The outcome says whether retrying helps.
+    #[error("the operation is {0}")]
+    Outcome(crate::reflect::Outcome),
     /// UDP port 4791 cannot be had. Retrying helps once its holder has gone.
     #[error("UDP port {PORT} {0}")]
     Port(String),

@@ -2,7 +2,8 @@
 //!
 //! An [`Endpoint`] speaks RoCEv2 through AF_XDP or UDP sockets, from inside your process. Posting and
 //! polling drive it on the calling thread, and a sleeping thread takes over whenever they stop.
-//! The same endpoint speaks Unified Bus through [`ub`].
+//! The same endpoint speaks Unified Bus through [`ub`], and [`reflect`] has completions that mean
+//! "committed" over either.
 //!
 //! ```no_run
 //! use std::net::TcpStream;
@@ -35,6 +36,7 @@ mod link;
 mod lock;
 mod memory;
 pub mod raw;
+pub mod reflect;
 mod share;
 pub mod ub;
 

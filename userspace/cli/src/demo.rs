@@ -91,8 +91,8 @@ impl Stage {
         let listener = listener.context("could not listen")?;
         let address = listener.local_addr()?;
         let stream = match &self.pair {
-            Some(Pair { a, .. }) => a.namespace.run(|| perf::dial(address))?,
-            None => perf::dial(address),
+            Some(Pair { a, .. }) => a.namespace.run(|| crate::tcp::dial(address, "perf"))?,
+            None => crate::tcp::dial(address, "perf"),
         };
         Ok((stream?, listener.accept()?.0))
     }

@@ -1,5 +1,6 @@
 //! The `anyrdma` command. It exits with 0 on success, 1 on failure, and 2 on bad usage or settings.
 
+mod cp;
 mod decode;
 mod demo;
 mod endpoint_args;
@@ -7,6 +8,7 @@ mod lab;
 mod output;
 mod perf;
 mod run;
+mod tcp;
 
 use std::io;
 use std::process::ExitCode;
@@ -38,6 +40,8 @@ enum Command {
     Demo(demo::Args),
     /// Measure throughput or latency between two hosts
     Perf(perf::Args),
+    /// Copy a file to another host, and succeed only once it is verified, synced and in place there
+    Cp(cp::Args),
     /// Compare congestion algorithms and path policies on a modelled fabric, simulated or live, or on a real one
     Lab(lab::Args),
     /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
@@ -56,6 +60,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, cli.verbose),
         Command::Demo(args) => demo::run(&args, cli.json),
         Command::Perf(args) => perf::run(&args, cli.json),
+        Command::Cp(args) => cp::run(&args, cli.json),
         Command::Lab(args) => lab::run(&args, cli.json),
         Command::Decode(args) => decode::run(&args, cli.json),
     };

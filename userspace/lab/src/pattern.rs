@@ -41,8 +41,10 @@ pub fn check(region: &Region, len: usize, round: u64) -> Result<(), Mismatch> {
     Ok(())
 }
 
+/// Fills the whole words of `out` with the content of `round` from `offset` on.
+///
 /// Each word is a bijection of its round and place, so no two are alike and none is zero.
-fn generate(out: &mut [u8], round: u64, offset: usize) {
+pub fn generate(out: &mut [u8], round: u64, offset: usize) {
     for (index, word) in (offset as u64 / 8 + 1..).zip(out.as_chunks_mut().0) {
         let mixed = (round << 32 ^ index).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         *word = (mixed ^ mixed >> 32).to_le_bytes();

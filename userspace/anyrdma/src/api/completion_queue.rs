@@ -23,7 +23,7 @@ struct Owner {
 }
 
 impl CompletionQueue {
-    pub(super) fn new(handle: &Handle, capacity: u32) -> Result<Self> {
+    pub(crate) fn new(handle: &Handle, capacity: u32) -> Result<Self> {
         let id = handle.with(|engine| engine.device.create_cq(capacity))?;
         Ok(Self(Arc::new(Owner { handle: handle.clone(), id })))
     }

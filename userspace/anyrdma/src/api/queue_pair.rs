@@ -1,6 +1,5 @@
 //! Queue pairs: creating, connecting and posting.
 
-use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
@@ -9,16 +8,13 @@ use anyrdma_protocol::roce::{
     self, Capacity, Peer, QpSpec, QpStatus, ReceiveSettings, Receives, SendSettings, Transition,
 };
 
-use super::Handle;
+use super::{Handle, swap_lines};
 use crate::raw::{Route, random};
 use crate::{
     Access, Completion, CompletionQueue, Data, Destination, Domain, Error, LinkKind, Mtu, Psn,
     QpAddress, QpFailure, Qpn, Request, Result, RnrDelay, Service, SharedReceiveQueue, State,
     limits,
 };
-
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKE_LINE: u64 = 1024;
 
 /// How to create a [`QueuePair`]. Start from the default, and change what you need.
 #[derive(Clone, Debug)]
@@ -319,33 +315,4 @@ impl Drop for QueuePair {
 #[cold]
 pub(super) fn explain(handle: &Handle, qpn: Qpn, completion: Option<Completion>) -> Error {
     Error::Failed(Box::new(handle.with(|engine| QpFailure::of(&engine.device, qpn, completion))))
-}
-
-/// Sends a line and reads one, byte by byte so as to leave the rest of the stream alone.
-fn swap_lines(mut stream: &TcpStream, line: &str) -> Result<String> {
-    let mut swap = || {
-        let patience = stream.read_timeout()?;
-        stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
-        stream.write_all(format!("{line}\n").as_bytes())?;
-        let (mut answer, mut limited, mut byte) =
-            (Vec::new(), stream.take(MAX_HANDSHAKE_LINE), [0]);
-        while byte != *b"\n" {
-            limited.read_exact(&mut byte)?;
-            answer.extend(byte);
-        }
-        stream.set_read_timeout(patience)?;
-        Ok::<_, io::Error>(String::from_utf8_lossy(&answer).into_owned())
-    };
-    swap().map_err(|cause| {
-        let what = match cause.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                format!("said nothing for {HANDSHAKE_TIMEOUT:?}")
-            }
-            io::ErrorKind::UnexpectedEof => "broke off".to_owned(),
-            _ => format!("broke off ({cause})"),
-        };
-        Error::Handshake(format!(
-            "the peer {what} during the handshake; its own messages should say why"
-        ))
-    })
 }

@@ -75,6 +75,14 @@ impl Region {
         if self.domain == domain.id { Ok(self.remote()) } else { Err(elsewhere.into()) }
     }
 
+    pub(crate) fn domain(&self) -> Domain {
+        Domain { handle: self.handle.clone(), id: self.domain }
+    }
+
+    pub(crate) fn allows(&self, access: Access) -> bool {
+        self.access.contains(access)
+    }
+
     /// A part of the region, for a request.
     ///
     /// # Panics

@@ -21,6 +21,14 @@ enum Form<'a> {
 }
 
 impl Data<'_> {
+    pub(crate) fn len(self) -> usize {
+        match self.0 {
+            Form::One(slice) => slice.segment.len as usize,
+            Form::List(list) => list.iter().map(|slice| slice.segment.len as usize).sum(),
+            Form::Inline(bytes) => bytes.len(),
+        }
+    }
+
     #[inline]
     pub(crate) fn lower<E: Into<Error>>(
         self,

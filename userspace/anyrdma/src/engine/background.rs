@@ -92,7 +92,7 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
 }
 
 /// A thread inherits its signal mask. The program's signals are for the program's threads.
-fn without_signals<T>(action: impl FnOnce() -> T) -> T {
+pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
     // SAFETY: signal sets are plain data, and the caller's mask is put back.
     unsafe {
         let (mut blocked, mut before) = (mem::zeroed(), mem::zeroed());

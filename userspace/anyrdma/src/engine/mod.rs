@@ -36,6 +36,7 @@ use habit::Habit;
 use switchboard::Switchboard;
 use watch::Watch;
 
+pub(crate) use background::without_signals;
 pub use connections::Sink;
 pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;

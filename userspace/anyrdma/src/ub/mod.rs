@@ -42,4 +42,5 @@ pub use jetty::{Jetty, JettyGroup, JettyOptions};
 pub use queues::{Jfc, Jfr};
 pub use remote::{Path, RemoteJetty};
 pub use request::Request;
+pub(crate) use segment::Export;
 pub use segment::{Place, Plain, RemoteSegment, Segment, Word};

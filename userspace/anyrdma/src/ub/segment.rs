@@ -4,10 +4,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyrdma_protocol::ub::{self, Export, Then, Verb};
+use anyrdma_protocol::ub::{self, Then, Verb};
 
 use super::remote::Peer;
 use super::{Atomic, Context, Path, Refusal, SegmentAddress, Status, limits};
+use crate::api::Handle;
 use crate::engine::Awaited;
 use crate::{Data, Error, Region, Result};
 
@@ -17,22 +18,42 @@ const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
 /// A [`Region`] that peers can reach through Unified Bus. RoCE can go on using it too.
 #[derive(Debug)]
 pub struct Segment {
+    export: Export,
     region: Region,
-    address: SegmentAddress,
+}
+
+/// The token to a region, for as long as this lives.
+#[derive(Debug)]
+pub(crate) struct Export {
+    handle: Handle,
+    pub(crate) address: SegmentAddress,
+}
+
+impl Export {
+    pub(crate) fn new(context: &Context, region: &Region) -> Result<Self> {
+        let (handle, remote) = (context.handle().clone(), region.remote_in(&context.domain)?);
+        let ub::Export { token_id, token } =
+            handle.with_ub(|ub, _| ub.export(context.domain.id, remote.key))?;
+        let start = ub::Place { address: remote.address, room: remote.len, token_id, token };
+        Ok(Self { handle, address: SegmentAddress { home: context.home, start } })
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        let ub::Place { token_id, token, .. } = self.address.start;
+        self.handle.release(|engine| engine.ub_parts().0.unexport(ub::Export { token_id, token }));
+    }
 }
 
 impl Segment {
     pub(super) fn new(context: &Context, region: Region) -> Result<Self> {
-        let remote = region.remote_in(&context.domain)?;
-        let export = context.handle().with_ub(|ub, _| ub.export(context.domain.id, remote.key))?;
-        let Export { token_id, token } = export;
-        let start = ub::Place { address: remote.address, room: remote.len, token_id, token };
-        Ok(Self { region, address: SegmentAddress { home: context.home, start } })
+        Ok(Self { export: Export::new(context, &region)?, region })
     }
 
     /// What a peer needs in order to reach it.
     pub fn address(&self) -> SegmentAddress {
-        self.address
+        self.export.address
     }
 
     /// See [`Region::bytes_mut`].
@@ -53,15 +74,6 @@ impl Deref for Segment {
 impl<'a> From<&'a Segment> for Data<'a> {
     fn from(segment: &'a Segment) -> Self {
         segment.slice(..).into()
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        let ub::Place { token_id, token, .. } = self.address.start;
-        self.region
-            .handle
-            .release(|engine| engine.ub_parts().0.unexport(Export { token_id, token }));
     }
 }
 

@@ -13,7 +13,7 @@ use super::connection::{Connection, Roce};
 use super::control::{Control, Message};
 use super::report::{counted, retransmits};
 use super::unified_bus::UnifiedBus;
-use super::{Operation, Plan, Report};
+use super::{Operation, Plan, Report, histograms, staged};
 
 /// The most messages per completion.
 const SIGNAL_INTERVAL: u64 = 32;
@@ -25,7 +25,11 @@ pub(crate) fn measure(
     plan: &Plan,
     duration: Duration,
 ) -> Result<Report> {
-    let control = Control::new(stream, "server")?;
+    let control = Control::new(stream, "server");
+    if let Some(stage) = plan.stage {
+        return control.report(staged::measure(endpoint, &control, (plan, stage), duration));
+    }
+    control.listen()?;
     control.report(match plan.ub {
         Some(_) => Client::<UnifiedBus>::connect(endpoint, &control, *plan)
             .and_then(|client| client.run(endpoint, duration)),
@@ -62,8 +66,7 @@ impl<'a, C: Connection> Client<'a, C> {
         let len = plan.bytes(plan.slots());
         let (source, sink) =
             (domain.region(len, Access::empty())?, domain.region(len, Access::LOCAL_WRITE)?);
-        // Up to a minute, in nanoseconds, to three digits.
-        let round_trips = Histogram::new_with_max(60_000_000_000, 3)?;
+        let round_trips = histograms::of_times()?;
         Ok(Self {
             plan,
             control,
@@ -97,7 +100,7 @@ impl<'a, C: Connection> Client<'a, C> {
         let messages = if plan.may_lose() { received } else { self.messages };
         let seconds = self.busy.as_secs_f64();
         let bytes = messages * u64::from(plan.size);
-        let micros = |quantile| self.round_trips.value_at_quantile(quantile) as f64 / 1e3;
+        let micros = |quantile| histograms::micros(&self.round_trips, quantile);
         Ok(Report {
             plan,
             transport: self.connection.transport()?,
@@ -109,6 +112,7 @@ impl<'a, C: Connection> Client<'a, C> {
             rtt_us_p99: micros(0.99),
             retransmits: retransmits(&counters).saturating_add(server_retransmits),
             verified_bytes: if plan.verify { bytes } else { 0 },
+            stage_us: None,
             counters,
         })
     }

@@ -1,19 +1,17 @@
 //! The TCP connection beside the RDMA one: a line of JSON per message.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
+use std::cell::OnceCell;
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
-
-const MAX_LINE: u64 = 4096;
-/// How long a client keeps trying, since it is often started together with its server.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+use crate::tcp::{self, MAX_LINE};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,20 +36,22 @@ pub(super) enum Message {
     Failed { reason: String },
 }
 
-/// A thread reads the socket, so that a spinning loop can look for messages at no cost.
 pub(super) struct Control {
-    stream: TcpStream,
-    inbox: mpsc::Receiver<Result<Message, serde_json::Error>>,
+    pub(super) stream: TcpStream,
+    inbox: OnceCell<mpsc::Receiver<Result<Message, serde_json::Error>>>,
     /// "client" or "server".
     peer: &'static str,
 }
 
 impl Control {
-    pub(super) fn new(stream: TcpStream, peer: &'static str) -> Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(DIAL_TIMEOUT))?;
+    pub(super) fn new(stream: TcpStream, peer: &'static str) -> Self {
+        Self { stream, inbox: OnceCell::new(), peer }
+    }
+
+    /// From now on a thread reads the stream, so that a spinning loop can look for messages at no cost.
+    pub(super) fn listen(&self) -> Result<()> {
         let (mut reader, (post, inbox)) =
-            (BufReader::new(stream.try_clone()?), mpsc::sync_channel(1));
+            (BufReader::new(self.stream.try_clone()?), mpsc::sync_channel(1));
         thread::Builder::new().spawn(move || {
             let mut line = Vec::new();
             while reader
@@ -64,7 +64,8 @@ impl Control {
                 line.clear();
             }
         })?;
-        Ok(Self { stream, inbox, peer })
+        self.inbox.get_or_init(|| inbox);
+        Ok(())
     }
 
     pub(super) fn local_ip(&self) -> Result<IpAddr> {
@@ -72,8 +73,7 @@ impl Control {
     }
 
     pub(super) fn send(&self, message: &Message) -> Result<()> {
-        let line = serde_json::to_string(message)? + "\n";
-        (&self.stream).write_all(line.as_bytes()).map_err(|_| self.gone())
+        tcp::send(&self.stream, message).map_err(|_| self.gone())
     }
 
     /// Tells the other end why we give up, if it still listens.
@@ -84,7 +84,7 @@ impl Control {
 
     #[inline]
     pub(super) fn try_receive(&self) -> Result<Option<Message>> {
-        match self.inbox.try_recv() {
+        match self.inbox.get().map_or(Err(TryRecvError::Empty), mpsc::Receiver::try_recv) {
             Ok(message) => self.accept(message).map(Some),
             Err(TryRecvError::Empty) => Ok(None),
             Err(TryRecvError::Disconnected) => Err(self.gone()),
@@ -92,7 +92,14 @@ impl Control {
     }
 
     pub(super) fn receive(&self, patience: Duration) -> Result<Message> {
-        match self.inbox.recv_timeout(patience) {
+        let Some(inbox) = self.inbox.get() else {
+            return match tcp::read_line(&self.stream, patience) {
+                Ok(line) => self.accept(serde_json::from_slice(&line)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Err(self.silent(patience)),
+                Err(_) => Err(self.gone()),
+            };
+        };
+        match inbox.recv_timeout(patience) {
             Ok(message) => self.accept(message),
             Err(RecvTimeoutError::Timeout) => Err(self.silent(patience)),
             Err(RecvTimeoutError::Disconnected) => Err(self.gone()),
@@ -135,37 +142,5 @@ impl Drop for Control {
     fn drop(&mut self) {
         // This also ends the reading thread.
         let _ = self.stream.shutdown(Shutdown::Both);
-    }
-}
-
-pub(crate) fn dial(server: SocketAddr) -> Result<TcpStream> {
-    let (ip, port, start) = (server.ip(), server.port(), Instant::now());
-    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-        bail!(crate::Usage(format!("{ip} is link-local; use another of the peer's addresses")));
-    }
-    loop {
-        let error = match TcpStream::connect_timeout(&server, DIAL_TIMEOUT) {
-            Ok(stream) => return Ok(stream),
-            Err(error) => error,
-        };
-        let problem = match error.kind() {
-            ErrorKind::ConnectionRefused if start.elapsed() < DIAL_TIMEOUT => {
-                thread::sleep(Duration::from_millis(10));
-                continue;
-            }
-            ErrorKind::ConnectionRefused => {
-                format!("nothing listens on its TCP port {port}; start `anyrdma perf serve` there")
-            }
-            ErrorKind::NetworkUnreachable => format!(
-                "there is no route to it; check the address, or run: ip route add {ip} via GATEWAY"
-            ),
-            ErrorKind::HostUnreachable | ErrorKind::TimedOut => {
-                format!(
-                    "the peer does not answer; check the address, that the host is up, and that TCP port {port} is open"
-                )
-            }
-            _ => error.to_string(),
-        };
-        bail!("cannot reach {ip}: {problem}");
     }
 }

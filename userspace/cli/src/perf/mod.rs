@@ -5,22 +5,23 @@
 mod client;
 mod connection;
 mod control;
+mod histograms;
 mod plan;
 mod report;
 mod server;
+mod staged;
 mod unified_bus;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use anyrdma::{Config, Endpoint};
 
 use crate::endpoint_args::EndpointArgs;
-use crate::{Usage, output};
+use crate::{Usage, output, tcp};
 
 pub(crate) use client::measure;
-pub(crate) use control::dial;
 pub(crate) use plan::{Operation, Plan};
 pub(crate) use report::Report;
 pub(crate) use server::Session;
@@ -71,6 +72,9 @@ struct Run {
     /// Give every message its own content, and check every byte
     #[arg(long)]
     verify: bool,
+    /// Make each write a reflected one, which is finished at this stage
+    #[arg(long, value_enum)]
+    stage: Option<staged::Stage>,
     /// The protocol [default: roce, or ub for load and store]
     #[arg(long, value_enum)]
     protocol: Option<Protocol>,
@@ -79,7 +83,7 @@ struct Run {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Protocol {
+pub(crate) enum Protocol {
     Roce,
     Ub,
 }
@@ -113,36 +117,36 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         run.lat,
         run.verify,
         is_ub.then_some(run.axes),
-    )?;
+    )?
+    .until(run.stage)?;
     let peer = run.peer_ip.to_canonical();
     let endpoint = Endpoint::open_toward(&config, peer)?;
-    let report = measure(&endpoint, dial(SocketAddr::new(peer, args.port))?, &plan, run.seconds)?;
+    let report = measure(
+        &endpoint,
+        tcp::dial(SocketAddr::new(peer, args.port), "perf")?,
+        &plan,
+        run.seconds,
+    )?;
     if json {
         return output::json(&report);
     }
     output::line(format!(
         "{} to {peer} on {}: {}\n\n{}\n{report}",
-        plan.ub.map_or("RoCEv2".to_owned(), |axes| format!("Unified Bus ({axes})")),
+        match (plan.ub, plan.stage) {
+            (None, _) => "RoCEv2".to_owned(),
+            (Some(axes), None) => format!("Unified Bus ({axes})"),
+            (Some(_), Some(_)) => "Unified Bus".to_owned(),
+        },
         endpoint.interface(),
         report.transport,
         Report::HEADING
-    ))
+    ))?;
+    report.stage_us.map_or(Ok(()), |histograms| output::line(format_args!("\n{histograms}")))
 }
 
 fn serve(config: &Config, port: u16, json: bool) -> Result<()> {
     let mut endpoint = Endpoint::open(config)?;
-    // The IPv6 wildcard takes both versions, where the host has IPv6.
-    let wildcards = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]
-        .map(|ip: IpAddr| SocketAddr::new(ip, port));
-    let listener = TcpListener::bind(&wildcards[..]).with_context(|| {
-        format!("could not listen on TCP port {port}; choose another with --port")
-    })?;
-    output::note(format_args!(
-        "waiting for a client on {} ({}), TCP port {port}: {}",
-        endpoint.interface(),
-        endpoint.addresses()[0],
-        endpoint.links()[0]
-    ));
+    let listener = tcp::listen(&endpoint, port)?;
     let session = loop {
         let (stream, from) = listener.accept().context("could not accept a client")?;
         match Session::greet(stream) {

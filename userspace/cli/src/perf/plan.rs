@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyrdma::{limits, ub};
 use serde::{Deserialize, Serialize};
 
+use super::staged::{self, Stage};
 use super::unified_bus::{Axes, Mode};
 use crate::Usage;
 
@@ -49,6 +50,9 @@ pub(crate) struct Plan {
     /// Without them it runs over RoCE.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) ub: Option<Axes>,
+    /// With one, the writes are reflected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) stage: Option<Stage>,
 }
 
 impl Plan {
@@ -59,11 +63,26 @@ impl Plan {
         verify: bool,
         ub: Option<Axes>,
     ) -> Result<Self, Usage> {
-        let plan = Self { operation, size, latency: latency || operation.is_access(), verify, ub };
+        let plan = Self {
+            operation,
+            size,
+            latency: latency || operation.is_access(),
+            verify,
+            ub,
+            stage: None,
+        };
+        plan.check().map(|()| plan)
+    }
+
+    pub(super) fn until(self, stage: Option<Stage>) -> Result<Self, Usage> {
+        let plan = Self { stage, ..self };
         plan.check().map(|()| plan)
     }
 
     pub(super) fn check(&self) -> Result<(), Usage> {
+        if let Some(problem) = self.stage.and_then(|_| staged::problem(self)) {
+            return Err(Usage(problem.to_owned()));
+        }
         match (self.operation, self.size) {
             (Operation::Atomic, size) if size != 8 => {
                 Err(Usage("an atomic is always 8 bytes; leave out --size".to_owned()))

@@ -7,6 +7,7 @@ use anyrdma::{Counters, LinkKind, Mtu};
 use serde::Serialize;
 
 use super::Plan;
+use super::histograms::Histograms;
 
 /// What carried the run.
 #[derive(Debug, Serialize)]
@@ -61,6 +62,8 @@ pub(crate) struct Report {
     pub(super) rtt_us_p99: f64,
     pub(super) retransmits: u64,
     pub(super) verified_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) stage_us: Option<Histograms>,
     pub(super) counters: BTreeMap<&'static str, u64>,
 }
 

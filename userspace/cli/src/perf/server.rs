@@ -12,7 +12,7 @@ use super::control::{Control, Message};
 use super::plan::RECEIVES;
 use super::report::{Summary, counted, retransmits};
 use super::unified_bus::UnifiedBus;
-use super::{Operation, Plan};
+use super::{Operation, Plan, staged};
 
 /// A client says hello as soon as it has connected.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn greet(stream: TcpStream) -> Result<Self> {
-        let control = Control::new(stream, "client")?;
+        let control = Control::new(stream, "client");
         let hello = control.receive(HELLO_TIMEOUT).and_then(|message| match message {
             Message::Hello { plan, address } => Ok((plan.check().map(|()| plan)?, address)),
             _ => Err(control.confused()),
@@ -48,6 +48,10 @@ impl Session {
     }
 
     pub(crate) fn serve(self, endpoint: &Endpoint) -> Result<Summary> {
+        if self.plan.stage.is_some() {
+            return self.control.report(staged::serve(endpoint, &self.control, &self.plan));
+        }
+        self.control.listen()?;
         self.control.report(match self.plan.ub {
             Some(_) => Server::<UnifiedBus>::connect(endpoint, &self).and_then(Server::run),
             None => Server::<Roce>::connect(endpoint, &self).and_then(Server::run),
