@@ -7,7 +7,7 @@ PREFIX ?= /usr/local
 PLUGIN ?=
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-TEST := cargo test --locked --workspace $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
+TEST := cargo test --locked --workspace --no-fail-fast $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
 SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided:: --skip with_guest::)
 SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/guest/rxe-guest
 GUEST := target/rxe-guest/initrd

@@ -31,7 +31,10 @@ impl Desk {
         .success();
         Process::run(Command::new("chmod").args(["-R", "a+rwX"]).arg(launcher.directory()))
             .success();
-        Self { launcher, host: pair().a }
+        // Otherwise the cable would vanish with the other host, at some later moment.
+        let pair = pair();
+        ip(&pair.a.namespace, "link del eth0");
+        Self { launcher, host: pair.a }
     }
 
     fn directory(&self) -> &Path {

@@ -18,15 +18,13 @@ impl Desk {
     }
 
     fn links(&self) -> usize {
-        (ip(&self.host.namespace, "-brief link") + &ip(&self.host.namespace, "netns"))
-            .lines()
-            .count()
+        ip(&self.host.namespace, "-brief link").lines().count()
     }
 }
 
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{}/stat", pid.trim()))
-        .is_ok_and(|stat| !stat.contains(") Z "))
+        .is_ok_and(|stat| !stat.contains(") Z ") && !stat.contains(") X "))
 }
 
 #[test]
@@ -95,6 +93,8 @@ fn nothing_is_left_after_an_interrupt_or_after_a_crash_and_a_down() {
             .success();
             let name = || fs::read(format!("/proc/{}/cmdline", daemon.trim())).unwrap();
             eventually("the daemon has started", || name().starts_with(b"sleep"));
+            // Only a name could keep a namespace once its processes have gone.
+            assert_eq!(ip(&desk.host.namespace, &format!("netns identify {daemon}")).trim(), "");
             lab.signal(signal);
             let ending = lab.finish();
             if signal == Signal::KILL {
@@ -107,7 +107,8 @@ fn nothing_is_left_after_an_interrupt_or_after_a_crash_and_a_down() {
             } else {
                 ending.success();
             }
-            assert!(!is_alive(&daemon) && desk.links() == before);
+            assert!(!is_alive(&daemon), "{setting:?}, {signal:?}");
+            assert_eq!(desk.links(), before);
             assert!(Process::run(&mut desk.lab("down")).success().contains("nothing behind"));
         }
     }
