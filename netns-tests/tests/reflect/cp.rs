@@ -301,10 +301,10 @@ fn a_full_disk_fails_the_copy_at_its_start_or_in_its_middle_and_it_resumes() {
 fn success_waits_for_the_sync_of_the_file_its_rename_and_the_sync_of_the_directory() {
     let hosts = Hosts::new();
     let source = hosts.source("source", b"content");
-    for (fault, cause, is_in_place) in [
-        ("fsync:error=EIO:when=1", "sync the file", false),
-        ("renameat2:error=EIO", "rename", false),
-        ("fsync:error=EIO:when=2", "sync the directory", true),
+    for (fault, cause, what_is_left) in [
+        ("fsync:error=EIO:when=1", "sync the file", [false, false]),
+        ("renameat2:error=EIO", "rename", [false, true]),
+        ("fsync:error=EIO:when=2", "sync the directory", [true, false]),
     ] {
         let mut strace = hosts.pair.b.namespace.command("strace");
         strace.args([
@@ -318,7 +318,10 @@ fn success_waits_for_the_sync_of_the_file_its_rename_and_the_sync_of_the_directo
         let _server =
             started(strace.arg(built("anyrdma")).args(["cp", "serve"]).arg(&hosts.served));
         hosts.copy(&source, "file", "").assert_failed(1, &[cause, "os error 5"]);
-        assert_eq!(hosts.served.join("file").exists(), is_in_place);
+        assert_eq!(
+            [hosts.served.join("file").exists(), partial(&hosts.served).is_some()],
+            what_is_left
+        );
     }
 }
 

@@ -283,6 +283,11 @@ fn mistakes_are_refused_with_their_cause_at_both_ends() {
     ] {
         assert!(initiator.post(operation).unwrap_err().to_string().contains(cause), "{cause}");
     }
+    let stored = initiator.next_id();
+    assert!(initiator.post(Operation::send(&[0; 53])).is_err());
+    assert_eq!(initiator.wait(stored, Committed, PATIENCE), Outcome::NotApplied);
+    assert_ne!(initiator.post(Operation::send(b"another")).unwrap(), stored);
+
     let mut options = InitiatorOptions::default();
     options.transport = Transport::Uc;
     let (ours, theirs) = rig.meet(

@@ -128,6 +128,9 @@ fn a_new_connection_sends_only_what_is_missing_and_only_from_the_same_source() {
         );
 
         let missing = landed.missing().count() * CHUNK;
-        assert_eq!(finish(&rig, &source, &mut landing, options(second, None)), (missing, missing));
+        assert_eq!(
+            finish(&rig, &source, &mut landing, options(second, None)),
+            (missing, len - 400 * CHUNK)
+        );
     }
 }

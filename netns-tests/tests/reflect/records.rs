@@ -1,7 +1,6 @@
 //! Readers during updates, with records and with plain WRITEs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Instant;
 
@@ -38,12 +37,14 @@ fn race<T: Send>(
 
 /// Returns how many versions a reader saw.
 fn read_whole(reads: u32, mut read: impl FnMut() -> anyrdma::reflect::Record) -> u32 {
-    let (mut latest, mut seen, mut done) = (0, 0, 0);
+    let (mut latest, mut seen, mut done, mut changed_at) = (0, 0, 0, Instant::now());
     // However the threads are scheduled, the reads overlap with many updates.
     while done < reads || seen < 100 {
         let record = read();
         assert!(!is_torn(&record.bytes) && record.bytes[0] != BAD, "version {}", record.version);
         assert_eq!(record.schema.tag, u32::from(record.bytes[0]));
+        changed_at = if record.version > latest { Instant::now() } else { changed_at };
+        assert!(changed_at.elapsed() < PATIENCE, "the updates have stopped");
         assert!(record.version >= latest);
         (seen, latest, done) =
             (seen + u32::from(record.version > latest), record.version, done + 1);
@@ -105,8 +106,7 @@ fn the_same_readers_do_see_a_record_that_plain_writes_have_torn() {
     let (a, b) = connect(&rig.endpoints[0], &rig.endpoints[1], |_| {});
     let (source, memory) =
         (a.region(&[0; LEN]), Arc::new(b.domain.region(LEN, Access::all()).unwrap()));
-    let (completions, start, is_seen) =
-        (rig.endpoints[0].completion_queue(4).unwrap(), Instant::now(), AtomicBool::new(false));
+    let (completions, start) = (rig.endpoints[0].completion_queue(4).unwrap(), Instant::now());
     let [near, far] = [(&a.domain, &completions), (&b.domain, &b.completions)]
         .map(|(domain, completions)| domain.queue_pair(completions, Default::default()).unwrap());
     near.connect(&far.address()).and_then(|()| far.connect(&near.address())).unwrap();
@@ -117,9 +117,7 @@ fn the_same_readers_do_see_a_record_that_plain_writes_have_torn() {
         a.wait();
     };
     let reads_until_torn = |read: &dyn Fn() -> Vec<u8>| {
-        let is_over =
-            || is_seen.fetch_or(is_torn(&read()), Ordering::Relaxed) || start.elapsed() > PATIENCE;
-        (1_u64..).find(|_| is_over())
+        (1_u64..).take_while(|_| start.elapsed() < PATIENCE).find(|_| is_torn(&read()))
     };
     let read_remotely = || {
         near.post(Request::read(&copy, memory.remote()))
@@ -132,5 +130,5 @@ fn the_same_readers_do_see_a_record_that_plain_writes_have_torn() {
         [&mut || reads_until_torn(&|| memory.to_vec()), &mut || reads_until_torn(&read_remotely)],
     );
     println!("torn within {reads:?} local and remote reads");
-    assert!(is_seen.into_inner());
+    assert!(reads.iter().all(Option::is_some));
 }

@@ -1,7 +1,9 @@
 //! An initiator's operations, and how far each has got.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
 
 use super::carrier::Event;
 use super::limits::{DEPTH, OUTCOMES};
@@ -23,12 +25,19 @@ pub struct Timeline {
     pub decision: Duration,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Attempt {
+    First,
+    Repeat,
+    Question,
+}
+
 #[derive(Debug)]
 struct Flight {
     id: OperationId,
     /// Its position in the ring.
     start: u64,
-    is_question: bool,
+    attempt: Attempt,
     posted_at: Instant,
     delivered_at: Option<Instant>,
     visible_at: Option<Instant>,
@@ -40,11 +49,10 @@ struct Flight {
 /// The counts are ordinals: how many operations have got that far.
 #[derive(Debug, Default)]
 pub(super) struct Flights {
-    pub(super) session: u64,
     /// The latest ones.
     kept: VecDeque<Flight>,
-    /// The ordinals of the questions and repeats among them. Any other's is its ID's sequence.
-    repeats: HashMap<OperationId, u64>,
+    /// The ordinal of each ID's latest among them.
+    ordinals: FxHashMap<OperationId, u64>,
     pub(super) posted: u64,
     delivered: u64,
     checked: u64,
@@ -52,22 +60,13 @@ pub(super) struct Flights {
 }
 
 impl Flights {
-    pub(super) fn new(session: u64) -> Self {
-        Self { session, ..Self::default() }
-    }
-
-    pub(super) fn next_id(&self) -> OperationId {
-        OperationId { session: self.session, sequence: self.posted }
-    }
-
     fn index(&self, ordinal: u64) -> Option<usize> {
         let age = self.posted.checked_sub(ordinal).filter(|&age| age > 0)?;
         self.kept.len().checked_sub(age.try_into().ok()?)
     }
 
     fn find(&self, id: OperationId) -> Option<usize> {
-        let index = self.index(self.repeats.get(&id).copied().unwrap_or(id.sequence))?;
-        (self.kept[index].id == id).then_some(index)
+        self.index(*self.ordinals.get(&id)?)
     }
 
     /// The position of the oldest undecided operation.
@@ -81,22 +80,18 @@ impl Flights {
             && self.tail().is_none_or(|tail| end - tail <= capacity)
     }
 
-    pub(super) fn push(&mut self, id: OperationId, start: u64, is_question: bool, now: Instant) {
+    pub(super) fn push(&mut self, id: OperationId, start: u64, attempt: Attempt, now: Instant) {
         if self.kept.len() == OUTCOMES
             && let Some(oldest) = self.kept.pop_front()
-            && self.repeats.get(&oldest.id) == Some(&(self.posted - OUTCOMES as u64))
+            && self.ordinals.get(&oldest.id) == Some(&(self.posted - OUTCOMES as u64))
         {
-            self.repeats.remove(&oldest.id);
+            self.ordinals.remove(&oldest.id);
         }
-        if id != self.next_id() {
-            self.repeats.insert(id, self.posted);
-        } else if !self.repeats.is_empty() {
-            self.repeats.remove(&id);
-        }
+        self.ordinals.insert(id, self.posted);
         self.kept.push_back(Flight {
             id,
             start,
-            is_question,
+            attempt,
             posted_at: now,
             delivered_at: None,
             visible_at: None,
@@ -137,10 +132,8 @@ impl Flights {
             Reflection::Decided(outcome, decision) => {
                 let index = self.index(self.decided).filter(|_| self.decided < self.checked)?;
                 let flight = &mut self.kept[index];
-                let is_first_try =
-                    flight.id == OperationId { session: self.session, sequence: self.decided };
                 // That a repeat was damaged says nothing of the try before it.
-                let is_telling = is_first_try || outcome != Outcome::Corrupt;
+                let is_telling = flight.attempt == Attempt::First || outcome != Outcome::Corrupt;
                 let outcome = if is_telling { outcome } else { Outcome::Unknown(Doubt::Undecided) };
                 let since = |time: Option<Instant>| time.unwrap_or(now) - flight.posted_at;
                 let visible = since(flight.visible_at).min(since(None).saturating_sub(decision));
@@ -172,8 +165,12 @@ impl Flights {
                 flight.is_stale = !matches!(outcome, Outcome::Rejected(_));
                 return Some(outcome.clone());
             }
-            (None, Stage::Delivered) => flight.delivered_at.is_some() && !flight.is_question,
-            (None, Stage::Visible) => flight.visible_at.is_some() && !flight.is_question,
+            (None, Stage::Delivered) => {
+                flight.delivered_at.is_some() && flight.attempt != Attempt::Question
+            }
+            (None, Stage::Visible) => {
+                flight.visible_at.is_some() && flight.attempt != Attempt::Question
+            }
             (None, Stage::Committed) => false,
         };
         is_reached.then_some(Outcome::Reached(stage))
@@ -193,9 +190,8 @@ mod tests {
     const COMMITTED: &[u8] = b"\x03\xb8\x0b\0\0\0\0\0\0";
 
     fn posted(now: Instant) -> (Flights, OperationId) {
-        let mut flights = Flights::new(5);
-        let id = flights.next_id();
-        flights.push(id, 0, false, now);
+        let (mut flights, id) = (Flights::default(), OperationId { session: 5, sequence: 0 });
+        flights.push(id, 0, Attempt::First, now);
         (flights, id)
     }
 

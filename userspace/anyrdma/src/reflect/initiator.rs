@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use super::carrier::{Carrier, Work};
-use super::flights::Flights;
+use super::flights::{Attempt, Flights};
 use super::greeting::Greeting;
 use super::limits::{self, HEADER};
 use super::queues::Remote;
@@ -44,6 +44,7 @@ impl Default for InitiatorOptions {
 pub struct Initiator {
     carrier: Carrier,
     flights: Flights,
+    next_id: OperationId,
     ring: Ring,
     /// Operations leave from the place here that they have there.
     staging: (Region, Remote),
@@ -74,7 +75,8 @@ impl Initiator {
             let slot = domain.region(records.stride(), Access::LOCAL_WRITE)?;
             Ok(Self {
                 carrier,
-                flights: Flights::new(theirs.get("session")?),
+                flights: Flights::default(),
+                next_id: OperationId { session: theirs.get("session")?, sequence: 0 },
                 ring: Ring::new(staging),
                 staging: (
                     domain.region(staging, Access::empty())?,
@@ -105,9 +107,9 @@ impl Initiator {
         self.carrier.queues.path()
     }
 
-    /// The ID that the next call will give, if it is a post. Store it first, to ask after a crash.
+    /// The ID of the next post that is no repeat, even if that fails. Store it first, to ask after a crash.
     pub fn next_id(&self) -> OperationId {
-        self.flights.next_id()
+        self.next_id
     }
 
     /// Copies an operation's bytes, and sends them. After an error nothing has been sent.
@@ -116,18 +118,29 @@ impl Initiator {
     /// operations are undecided.
     pub fn post(&mut self, operation: Operation<'_>) -> Result<OperationId> {
         let Operation { bytes, effect, schema, repeats } = operation;
+        let (id, attempt) =
+            repeats.map_or((self.next_id, Attempt::First), |id| (id, Attempt::Repeat));
+        self.next_id.sequence += u64::from(attempt == Attempt::First);
         check_limit("bytes in an operation", bytes.len(), self.max_len() as u32)?;
         self.reach.check(effect, bytes.len())?;
-        let id = repeats.unwrap_or(self.next_id());
         let is_unhurried = self
             .flights
             .tail()
             .is_some_and(|tail| self.ring.end - tail >= LONG_QUEUE.max(8 * bytes.len() as u64));
-        self.launch(Header { id, schema, effect: Some(effect), is_unhurried }, bytes, self.patience)
-            .map(|()| id)
+        self.launch(
+            Header { id, schema, effect: Some(effect), is_unhurried },
+            (attempt, bytes),
+            self.patience,
+        )
+        .map(|()| id)
     }
 
-    fn launch(&mut self, header: Header, payload: &[u8], timeout: Duration) -> Result<()> {
+    fn launch(
+        &mut self,
+        header: Header,
+        (attempt, payload): (Attempt, &[u8]),
+        timeout: Duration,
+    ) -> Result<()> {
         let (len, posted_at) = (HEADER + payload.len(), Instant::now());
         let place = self.ring.next(len);
         self.until(timeout, |this| {
@@ -144,21 +157,24 @@ impl Initiator {
             (remote, offset as u64),
             Some(len as u32),
         )?;
-        self.flights.push(header.id, place.start, header.effect.is_none(), posted_at);
+        self.flights.push(header.id, place.start, attempt, posted_at);
         self.ring.end = place.end;
         Ok(())
     }
 
-    /// Waits until an operation has reached `stage`, or has failed. A zero timeout only looks.
+    /// Waits until an operation has reached `stage`, or has failed. With a zero timeout it never blocks.
     ///
     /// It may be called again, also with an ID from an earlier connection to the same target, which
-    /// it then asks. That never applies anything.
+    /// it then asks. That never applies anything, and discards a copy that has yet to be examined.
     pub fn wait(&mut self, id: OperationId, stage: Stage, timeout: Duration) -> Outcome {
         let (stage, start) =
             (if self.is_mandatory { Stage::Committed } else { stage }, Instant::now());
         let question = Header { id, schema: Schema::default(), effect: None, is_unhurried: false };
-        let asked =
-            if self.flights.must_ask(id) { self.launch(question, &[], timeout) } else { Ok(()) };
+        let asked = if self.flights.must_ask(id) {
+            self.launch(question, (Attempt::Question, &[]), timeout)
+        } else {
+            Ok(())
+        };
         let left = timeout.saturating_sub(start.elapsed());
         match asked.and_then(|()| self.until(left, |this| this.flights.outcome(id, stage))) {
             Ok(outcome) => outcome,

@@ -23,7 +23,8 @@ pub enum Outcome {
     Reached(Stage),
     /// The application has refused it, for this reason, and it has had no effect. That is final.
     Rejected(String),
-    /// It was damaged in the target's memory, so no application saw it. It may be repeated.
+    /// It was damaged in the target's memory, so no application saw this copy. It may be
+    /// [repeated](super::Operation::repeating).
     Corrupt,
     /// No application has seen it, and none will unless it is repeated.
     NotApplied,
@@ -74,8 +75,10 @@ impl fmt::Display for Outcome {
             Self::Rejected(reason) => {
                 write!(f, "rejected: {}", reason.replace(char::is_control, " "))
             }
-            Self::Corrupt => f.write_str("corrupt in the target's memory; post it again"),
-            Self::NotApplied => f.write_str("not applied; post it again"),
+            Self::Corrupt => {
+                f.write_str("corrupt in the target's memory; post it again as a repeat of its ID")
+            }
+            Self::NotApplied => f.write_str("not applied; post it again as a repeat of its ID"),
             Self::Unknown(doubt) => write!(f, "unknown: {doubt}"),
         }
     }

@@ -117,12 +117,18 @@ fn open(path: &Path) -> Result<(File, Metadata)> {
 /// Returns how much the server has kept from before.
 fn offer(stream: &TcpStream, offer: &Offer) -> Result<u64> {
     ensure!(offer.name.len() <= 4096, "the name has over 4096 bytes");
-    let answer = tcp::send(stream, offer)
-        .and_then(|()| tcp::read_line(stream, TURN_TIMEOUT))
-        .map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => anyhow!("the server has not answered for {TURN_TIMEOUT:?}"),
-            _ => anyhow!("{GONE}; check that the port is that of `anyrdma cp serve`"),
-        })?;
+    let exchange = || {
+        tcp::send(stream, offer)?;
+        stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+        if stream.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            tracing::warn!("the server is busy; waiting for a turn");
+        }
+        tcp::read_line(stream, TURN_TIMEOUT)
+    };
+    let answer = exchange().map_err(|error| match error.kind() {
+        ErrorKind::WouldBlock => anyhow!("the server has not answered for {TURN_TIMEOUT:?}"),
+        _ => anyhow!("{GONE}; check that the port is that of `anyrdma cp serve`"),
+    })?;
     match serde_json::from_slice(&answer) {
         Ok(Answer::Ready { kept }) => Ok(kept),
         Ok(Answer::Refused { reason }) => bail!(reason.replace(char::is_control, " ")),

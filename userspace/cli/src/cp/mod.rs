@@ -2,8 +2,10 @@
 //!
 //! The two ends agree on the file over TCP, and then every `Step` is a reflected operation.
 
+mod arrival;
 mod client;
 mod destination;
+mod partial;
 mod server;
 mod steps;
 mod store;

@@ -13,8 +13,9 @@ use anyrdma::reflect::{Outcomes, Target, TargetOptions};
 use anyrdma::{Config, Endpoint, Error};
 
 use super::Args;
+use super::arrival::Arrival;
 use super::steps::{Answer, BLOCK, GLANCE, LACKING, Offer, PATIENCE, Step, WINDOW};
-use super::store::{Arrival, Store};
+use super::store::Store;
 use crate::{Usage, output, tcp};
 
 /// Each takes under 3 MiB. Further clients wait their turn.
@@ -60,6 +61,10 @@ impl Server<'_> {
     fn attend(&self, stream: &TcpStream, from: IpAddr) {
         let line = tcp::read_line(stream, OFFER_TIMEOUT).unwrap_or_default();
         let Ok(offer) = serde_json::from_slice::<Offer>(&line) else {
+            let _ = tcp::send(
+                stream,
+                &Answer::Refused { reason: "this is `anyrdma cp serve`".to_owned() },
+            );
             return tracing::warn!("ignoring a connection from {from}, which is not `anyrdma cp`");
         };
         let (name, size) = (OsStr::from_bytes(&offer.name), offer.size);
@@ -75,7 +80,7 @@ impl Server<'_> {
         };
         match self.receive(stream, &offer) {
             Ok(()) => report(),
-            Err(error) => tracing::warn!("{name:?} from {from} is not committed: {error:#}"),
+            Err(error) => tracing::warn!("{name:?} from {from} has failed: {error:#}"),
         }
     }
 

@@ -246,9 +246,7 @@ impl<'a, C: Connection> Client<'a, C> {
 
     /// The transport notices a peer that stops acknowledging. This notices one that stops serving.
     fn check_server(&self, stalled: Duration) -> Result<()> {
-        // Even a slow link moves a megabyte a second.
-        let patience =
-            self.plan.patience() + Duration::from_micros(self.plan.bytes(self.plan.depth()) as u64);
+        let patience = self.plan.patience_in_flight();
         match self.control.try_receive()? {
             Some(_) => Err(self.control.confused()),
             None if stalled > patience => {

@@ -135,6 +135,11 @@ impl Plan {
         self.bytes(index)..self.bytes(index + 1)
     }
 
+    /// How long the messages in flight may take. Even a slow link moves a megabyte a second.
+    pub(super) fn patience_in_flight(&self) -> Duration {
+        self.patience() + Duration::from_micros(self.bytes(self.depth()) as u64)
+    }
+
     /// How long the other end may stay silent, given that it may be filling or checking a message.
     pub(super) fn patience(&self) -> Duration {
         Duration::from_secs(5 + u64::from(self.size >> 25))

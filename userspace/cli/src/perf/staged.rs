@@ -71,7 +71,8 @@ pub(super) fn measure(
     duration: Duration,
 ) -> Result<Report> {
     use reflect::Stage::{Committed, Delivered, Visible};
-    let (stage, patience) = ([Delivered, Visible, Committed][stage as usize], plan.patience());
+    let (stage, patience) =
+        ([Delivered, Visible, Committed][stage as usize], plan.patience_in_flight());
     control.send(&Message::Hello { plan: *plan, address: String::new() })?;
     ensure!(matches!(control.receive(patience)?, Message::Ready { .. }), control.confused());
     let mut options = InitiatorOptions::default();
@@ -86,6 +87,10 @@ pub(super) fn measure(
     let mut now = start;
     while messages == 0 || now - start < duration || !unfinished.is_empty() {
         if (messages == 0 || now - start < duration) && unfinished.len() < plan.depth() as usize {
+            // A round trip must not include the wait for an earlier write's room.
+            while let Some(id) = undecided.pop_front_if(|_| plan.latency) {
+                conclude(&mut initiator, id, patience, &mut stage_us)?;
+            }
             let write = reflect::Operation::write(content.of(plan, messages), 0);
             unfinished.push_back((Instant::now(), initiator.post(write)?));
             messages += 1;
@@ -148,7 +153,7 @@ pub(super) fn serve(endpoint: &Endpoint, control: &Control, plan: &Plan) -> Resu
     let mut target = Target::accept(&domain, &control.stream, &Outcomes::new(), options)?;
     let (transport, mut content, mut accepted) =
         (transport(plan, target.path()?), Content::new(plan), 0);
-    while let Some(delivery) = target.receive(plan.patience())? {
+    while let Some(delivery) = target.receive(plan.patience_in_flight())? {
         if plan.verify && delivery.bytes() != content.of(plan, accepted) {
             delivery.reject(&format!("verification failed: message {accepted} is wrong"));
         } else {

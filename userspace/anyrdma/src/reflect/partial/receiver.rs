@@ -21,6 +21,8 @@ pub struct Landing {
     region: Region,
     chunks: Chunks,
     landed: Bitmap,
+    /// Chunks that have landed, and that the application has not been given yet.
+    news: VecDeque<usize>,
     /// Of the source that the landed chunks are from.
     digest: u128,
 }
@@ -34,7 +36,13 @@ impl Landing {
             return Err(Refusal::Argument("a landing's region needs the right REMOTE_WRITE").into());
         }
         let chunks = Chunks::new(region.len(), chunk)?;
-        Ok(Self { region, chunks, landed: Bitmap::new(chunks.count()), digest: 0 })
+        Ok(Self {
+            region,
+            chunks,
+            landed: Bitmap::new(chunks.count()),
+            news: VecDeque::new(),
+            digest: 0,
+        })
     }
 
     /// The memory. A chunk that has not landed may hold a part of its bytes.
@@ -75,7 +83,7 @@ impl Landing {
             carrier.queues.swap_regions(greeting, Some(&self.region))?;
             greeting.give(self.landed.as_bytes()).map(|()| carrier)
         })?;
-        Ok(Receiver { landing: self, carrier, news: VecDeque::new(), heard_at: Instant::now() })
+        Ok(Receiver { landing: self, carrier, heard_at: Instant::now() })
     }
 }
 
@@ -84,8 +92,6 @@ impl Landing {
 pub struct Receiver<'a> {
     landing: &'a mut Landing,
     carrier: Carrier,
-    /// Chunks that have landed, and that the application has not been given yet.
-    news: VecDeque<usize>,
     heard_at: Instant,
 }
 
@@ -95,27 +101,26 @@ impl Receiver<'_> {
         self.landing
     }
 
-    /// Waits for a chunk to land, and returns its bytes' range. Each comes once, in any order. Gives
-    /// `None` once all have landed and the sender knows.
+    /// Waits for a chunk to land, and returns its bytes' range. Each comes once over all connections,
+    /// in any order. Gives `None` once all have, and the sender has gone or been silent for a second.
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Range<usize>>> {
         let start = Instant::now();
         loop {
-            if self.news.is_empty() {
+            if self.landing.news.is_empty() {
                 self.poll();
             }
-            if let Some(chunk) = self.news.pop_front() {
+            if let Some(chunk) = self.landing.news.pop_front() {
                 return Ok(Some(self.landing.chunks.bytes(chunk)));
             }
-            let mut left = timeout.saturating_sub(start.elapsed());
+            let (left, mut pause) = (timeout.saturating_sub(start.elapsed()), Duration::MAX);
             if self.landing.landed.is_full() {
-                let silence = self.heard_at.elapsed();
-                if self.carrier.end.is_some() || silence >= LINGER {
+                pause = LINGER.saturating_sub(self.heard_at.elapsed());
+                if self.carrier.end.is_some() || pause.is_zero() {
                     return Ok(None);
                 }
-                left = LINGER - silence;
             }
             self.carrier.check()?;
-            self.carrier.rest(left);
+            self.carrier.rest(pause.min(left));
             if left.is_zero() {
                 return Err(Error::Timeout(timeout));
             }
@@ -123,7 +128,7 @@ impl Receiver<'_> {
     }
 
     fn poll(&mut self) {
-        let Self { landing: Landing { landed, .. }, carrier, news, heard_at } = self;
+        let Self { landing: Landing { landed, news, .. }, carrier, heard_at } = self;
         let mut question = None;
         carrier.poll(|event, now| {
             match event {
