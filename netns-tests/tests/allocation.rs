@@ -104,7 +104,11 @@ fn exercise_roce(link: LinkChoice, extension: bool) {
             drain(&b, 2);
         }
     };
-    // The first rounds size the window's records, and set up the threads' locks.
+    // The first rounds size the window's records, and set up the threads' locks. The first
+    // loss allocates a table of paths, and a stalled host can look like one at any time.
+    switch.lose_one_percent();
+    exercise(20);
+    switch.heal();
     exercise(200);
     let allocations_in = |rounds| {
         let before = ALLOCATIONS.load(Ordering::Relaxed);
