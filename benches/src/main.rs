@@ -4,6 +4,7 @@ mod fairness;
 mod held;
 mod idle;
 mod lab;
+mod mpi;
 mod perftest;
 mod ratios;
 mod simulator;

@@ -7,8 +7,8 @@ use anyrdma_lab::{Host, Pair, Wiring};
 
 use crate::Target::{self, AtLeast, AtMost};
 use crate::perftest::{self, Figure};
-use crate::{Args, quantile};
-use Load::{Bare, Perf, Verbs};
+use crate::{Args, mpi, quantile};
+use Load::{Bare, Mpi, Perf, Verbs};
 
 struct Case {
     load: Load,
@@ -24,13 +24,15 @@ enum Load {
     Perf(&'static str, &'static str),
     /// A link, a perftest command, and how to read its figure.
     Verbs(&'static str, &'static str, Figure),
+    /// A link or `tcp`, and a collective with its bytes and its count.
+    Mpi(&'static str, &'static str),
 }
 
 const fn case(load: Load, baseline: Load, target: Target) -> Case {
     Case { load, baseline, target }
 }
 
-const CASES: [Case; 22] = [
+const CASES: [Case; 26] = [
     case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("read --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("send --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
@@ -81,6 +83,11 @@ const CASES: [Case; 22] = [
         Perf("write --lat --protocol ub --link udp", "rtt_us_p50"),
         AtMost(2.5),
     ),
+    case(Mpi("xdp", "allreduce 1024 20000"), Mpi("tcp", "allreduce 1024 20000"), AtMost(0.8)),
+    case(Mpi("xdp", "alltoall 1024 20000"), Mpi("tcp", "alltoall 1024 20000"), AtMost(0.8)),
+    // That is 0.7 of the bandwidth.
+    case(Mpi("udp", "allreduce 16777216 30"), Mpi("tcp", "allreduce 16777216 30"), AtMost(1.428)),
+    case(Mpi("udp", "alltoall 16777216 30"), Mpi("tcp", "alltoall 16777216 30"), AtMost(1.428)),
 ];
 
 impl Load {
@@ -88,6 +95,7 @@ impl Load {
         match self {
             Bare(name) | Perf(name, _) => name.to_owned(),
             Verbs(link, command, _) => format!("{command} on {link}"),
+            Mpi(link, collective) => format!("mpi {collective} on {link}"),
         }
     }
 
@@ -95,6 +103,7 @@ impl Load {
         match self {
             Perf(_, key) => key,
             Verbs(.., Figure::Gbit) => "gbit_per_s",
+            Mpi(..) => "us",
             _ => "rtt_us_p50",
         }
     }
@@ -104,6 +113,7 @@ impl Load {
             Bare(name) => baseline(args, name),
             Perf(arguments, key) => perf(args, arguments, key),
             Verbs(link, command, figure) => perftest::measure(args, link, command, figure),
+            Mpi(link, collective) => mpi::measure(args, link, collective),
         }
     }
 }

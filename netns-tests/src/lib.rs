@@ -3,6 +3,7 @@
 //! Every helper panics on failure, so a test that cannot run fails and says why.
 
 mod connection;
+mod mpi;
 mod network;
 mod process;
 mod verbs;
@@ -10,19 +11,25 @@ mod verbs;
 use std::time::{Duration, Instant};
 
 pub use connection::{End, connect, open, open_with, random_bytes};
+pub use mpi::{Mpi, OVER_LIBFABRIC, OVER_UCX};
 pub use network::{Switch, ip, pair, pair_with};
 pub use process::{Finished, Process, anyrdma, built, perf, serve, tshark};
-pub use verbs::{Launcher, Program, Setting};
+pub use verbs::{Launcher, Program, Setting, with_a_clock};
 
 /// How long a test waits for anything. It is reached only when something is broken.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Waits until `condition` holds.
 #[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    within(PATIENCE, what, condition);
+}
+
+#[track_caller]
+fn within(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < patience, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -85,8 +85,14 @@ impl Process {
 
     /// Waits for its end.
     #[track_caller]
-    pub fn finish(mut self) -> Finished {
-        eventually(&format!("{} ends", self.command), || !self.is_running());
+    pub fn finish(self) -> Finished {
+        self.finish_within(crate::PATIENCE)
+    }
+
+    /// Like [`finish`](Self::finish), for one that has much to do.
+    #[track_caller]
+    pub fn finish_within(mut self, patience: std::time::Duration) -> Finished {
+        crate::within(patience, &format!("{} ends", self.command), || !self.is_running());
         Finished {
             code: self.child.wait().unwrap().code(),
             stdout: read(&self.stdout),

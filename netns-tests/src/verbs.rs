@@ -11,7 +11,7 @@ use std::process::Command;
 use anyrdma_lab::{Host, Pair};
 use tempfile::TempDir;
 
-use crate::{Process, built, eventually};
+use crate::{Finished, Process, built, eventually};
 
 /// The link, and who runs the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +124,7 @@ impl Launcher {
             "-Wextra",
             "-Werror",
             &source,
+            "-Wl,--as-needed",
             "-libverbs",
             "-lrdmacm",
             "-pthread",
@@ -173,10 +174,17 @@ impl Launcher {
     /// Runs a program from host A to host B, and returns what the client printed.
     #[track_caller]
     pub fn play(&self, pair: &Pair, program: &Program) -> String {
-        let server = self.serve(&pair.b, &program.server);
-        let client = Process::run(&mut self.run(&pair.a, &program.client_of(pair.b.ipv4)));
+        let run = || {
+            let server = self.serve(&pair.b, &program.server);
+            let client = Process::run(&mut self.run(&pair.a, &program.client_of(pair.b.ipv4)));
+            assert!(
+                client.code == Some(0) || has_lost_its_clock(&(server.output() + &client.stderr)),
+                "{program:?}: {client:#?}"
+            );
+            [client, server.finish()]
+        };
+        let [client, server] = with_a_clock(run);
         assert_eq!(client.code, Some(0), "{program:?}: {client:#?}");
-        let server = server.finish();
         let is_clean =
             |text: &str| !text.contains("invalid data") && !text.contains("anyrdma: ibv");
         assert!(
@@ -186,6 +194,19 @@ impl Launcher {
         assert!(is_clean(&client.stdout) && is_clean(&client.stderr), "{program:?}: {client:#?}");
         client.stdout
     }
+}
+
+fn has_lost_its_clock(stderr: &str) -> bool {
+    stderr.contains("Correlation coefficient r^2")
+}
+
+/// perftest times its CPU's clock, and gives up if it is descheduled meanwhile. Only for that is `run` repeated.
+pub fn with_a_clock<T: AsRef<[Finished]>>(mut run: impl FnMut() -> T) -> T {
+    let has_clock = |ends: &T| !ends.as_ref().iter().any(|end| has_lost_its_clock(&end.stderr));
+    (0..5)
+        .map(|_| run())
+        .find(has_clock)
+        .expect("the host is too busy for perftest to time its clock")
 }
 
 fn is_listening(process: u32) -> bool {

@@ -28,3 +28,4 @@ mod programs;
 mod rdma_core;
 mod scale;
 mod sharing;
+mod stacks;

@@ -12,12 +12,14 @@ fn four_perftest_pairs_share_one_queue(launcher: &Launcher) {
         "ib_write_bw -R -b -p 1104",
     ];
     let programs = commands.map(|command| Program::symmetric(format!("{command} -n 2000")));
-    let servers = programs.each_ref().map(|program| launcher.serve(&pair.b, &program.server));
-    let clients = programs
-        .map(|program| Process::spawn(&mut launcher.run(&pair.a, &program.client_of(pair.b.ipv4))));
-    for process in clients.into_iter().chain(servers) {
-        assert!(process.finish().success().contains(" 65536 "));
-    }
+    let ends = with_a_clock(|| {
+        let servers = programs.each_ref().map(|program| launcher.serve(&pair.b, &program.server));
+        let clients = programs.each_ref().map(|program| {
+            Process::spawn(&mut launcher.run(&pair.a, &program.client_of(pair.b.ipv4)))
+        });
+        Vec::from_iter(clients.into_iter().chain(servers).map(Process::finish))
+    });
+    ends.into_iter().for_each(|end| assert!(end.success().contains(" 65536 ")));
 }
 
 in_each_setting!(two_thousand_connections_need_few_descriptors);

@@ -26,6 +26,8 @@ pub struct Completion {
     pub immediate: Option<u32>,
     /// The queue pair that sent a received datagram.
     pub source_qp: Option<Qpn>,
+    /// Whether a received datagram came over IPv4, whose header fills only half of the GRH.
+    pub is_ipv4: bool,
     /// Whether the sender marked a received message as solicited.
     pub solicited: bool,
     /// The key of the window that a received message closed.

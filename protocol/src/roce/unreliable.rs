@@ -107,6 +107,7 @@ pub(super) fn handle_datagram(
         len: (GRH_LEN + payload.len()) as u32,
         immediate,
         source_qp: Some(deth.source_qp),
+        is_ipv4: incoming.source.is_ipv4(),
         solicited: header.bth.solicited,
         ..Completion::default()
     };

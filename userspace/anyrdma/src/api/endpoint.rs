@@ -56,11 +56,7 @@ impl Endpoint {
 
     /// The totals so far.
     pub fn counters(&self) -> Counters {
-        self.0.with(|engine| Counters {
-            transport: *engine.device.counters(),
-            link: engine.links.counters(),
-            ub: engine.ub.as_ref().map(|ub| *ub.counters()).unwrap_or_default(),
-        })
+        self.0.with(|engine| engine.counters())
     }
 
     /// The oldest event not yet taken.

@@ -29,7 +29,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::link::{Links, RECEIVE_BATCH};
 use crate::share::Slot;
 use crate::share::name::Mailbox;
-use crate::{Error, QpFailure, Result};
+use crate::{Counters, Error, QpFailure, Result};
 use ack_hold::AckHold;
 use echo::Echo;
 use habit::Habit;
@@ -277,6 +277,19 @@ impl Engine {
             }
         }
         self.links.capture.flush();
+        let counts = self.counters().iter().filter(|(_, count)| *count > 0);
+        tracing::info!(
+            "counted:{}",
+            counts.map(|(name, count)| format!(" {name}={count}")).collect::<String>()
+        );
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        Counters {
+            transport: *self.device.counters(),
+            link: self.links.counters(),
+            ub: self.ub.as_ref().map(|ub| *ub.counters()).unwrap_or_default(),
+        }
     }
 
     fn settle_while(&mut self, is_owing: impl Fn(&Self) -> bool) {

@@ -35,7 +35,10 @@ impl Id {
         let (description, route) = (&nic()?.description, unsafe { &mut (*self.c()).route });
         route.source =
             sockaddr::storage(state.bound.unwrap_or(address), description.interface.index);
-        if address.ip().is_unspecified() {
+        // As on Linux, that names no device. Programs then go by the interfaces' own addresses.
+        let is_elsewhere =
+            address.ip().is_loopback() && description.gid_index(address.ip()).is_none();
+        if address.ip().is_unspecified() || is_elsewhere {
             return Ok(());
         }
         (route.sgid, route.pkey) = (Gid(gid(address.ip()).octets()), DEFAULT_P_KEY);

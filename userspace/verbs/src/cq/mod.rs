@@ -236,6 +236,8 @@ fn work_completion(done: &Completion) -> ibv_wc {
         imm_data: done.immediate.map(u32::to_be).or(done.invalidated.map(|key| key.0)).unwrap_or(0),
         qp_num: done.qpn.get(),
         src_qp: done.source_qp.unwrap_or_default().get(),
+        // On RoCE, NICs put a datagram's network header type here, and programs find the GIDs by it.
+        sl: done.source_qp.map_or(0, |_| if done.is_ipv4 { 2 } else { 1 }),
         wc_flags: flag(done.source_qp.is_some(), IBV_WC_GRH)
             | flag(done.immediate.is_some(), IBV_WC_WITH_IMM)
             | flag(done.invalidated.is_some(), IBV_WC_WITH_INV),

@@ -7,7 +7,7 @@ mod rules;
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyrdma::{Error, Qpn, Service, State, limits};
@@ -15,7 +15,9 @@ use anyrdma_protocol::roce::{Capacity, CqId, Device, QpSpec, Receives};
 
 use crate::abi::*;
 use crate::async_events::Live;
-use crate::call::{Result, at_most, get, invalid, lock, pointer, put, status, unsupported};
+use crate::call::{
+    Failure, Result, at_most, get, invalid, lock, pointer, put, status, unsupported,
+};
 use crate::cq::Cq;
 use crate::events::Unacknowledged;
 use crate::memory::Domain;
@@ -78,6 +80,16 @@ fn state_code(state: State) -> u32 {
     }
 }
 
+/// No query tells this limit, so programs find it by asking for more and more. One that has come
+/// near it needs no warning.
+fn check_inline(asked: u32) -> Result {
+    static IS_PROBING: AtomicBool = AtomicBool::new(false);
+    let is_probing = IS_PROBING
+        .fetch_or((limits::INLINE / 2..=limits::INLINE).contains(&asked), Ordering::Relaxed);
+    at_most("cap.max_inline_data", asked, limits::INLINE)
+        .map_err(|failure| if is_probing { Failure::quiet(failure.errno) } else { failure })
+}
+
 fn granted(asked: ibv_qp_cap, has_srq: bool) -> Result<ibv_qp_cap> {
     let (max_recv_wr, max_recv_sge) =
         if has_srq { (0, 0) } else { (asked.max_recv_wr, asked.max_recv_sge.max(1)) };
@@ -85,7 +97,7 @@ fn granted(asked: ibv_qp_cap, has_srq: bool) -> Result<ibv_qp_cap> {
     at_most("cap.max_recv_wr", max_recv_wr, limits::QUEUE_DEPTH)?;
     at_most("cap.max_send_sge", asked.max_send_sge, limits::SEGMENTS)?;
     at_most("cap.max_recv_sge", max_recv_sge, limits::SEGMENTS)?;
-    at_most("cap.max_inline_data", asked.max_inline_data, limits::INLINE)?;
+    check_inline(asked.max_inline_data)?;
     Ok(ibv_qp_cap {
         max_send_wr: asked.max_send_wr,
         max_recv_wr,
