@@ -17,13 +17,22 @@ fn counted(log: &str, counter: &str) -> u64 {
         .sum()
 }
 
+/// After its whole table, `fi_pingpong -e rdm` may close its connection before it has polled its last
+/// completion. docs/stacks.md has the reason.
+fn has_raced_its_goodbye(end: &Finished) -> bool {
+    end.stdout.contains("\n1m ") && end.stderr.contains("cq_readerr: Work Request Flushed Error")
+}
+
 /// Runs a program between two hosts, and checks that at least `bytes` came through us. Returns what both ends printed.
 #[track_caller]
 fn carry(launcher: &Launcher, server: &str, client: &str, bytes: u64) -> String {
     let pair = pair();
-    let server = launcher.serve(&pair.b, &format!("-v -- {server}"));
     let client = format!("-v -- {}", client.replace("{}", &pair.b.ipv4.to_string()));
-    let ends = [Process::run(&mut launcher.run(&pair.a, &client)), server.finish()];
+    let run = || {
+        let server = launcher.serve(&pair.b, &format!("-v -- {server}"));
+        [Process::run(&mut launcher.run(&pair.a, &client)), server.finish()]
+    };
+    let ends = (0..8).map(|_| run()).find(|ends| !ends.iter().any(has_raced_its_goodbye)).unwrap();
     let packets: u64 = ends.iter().map(|end| counted(&end.stderr, "rx_packets")).sum();
     let is_clean = |end: &Finished| {
         end.code == Some(0) && !end.stderr.contains("the limit is") && !end.stdout.contains("ERROR")
