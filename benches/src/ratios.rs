@@ -3,7 +3,9 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use anyrdma_lab::{Host, Pair, Wiring};
+use anyrdma::Config;
+use anyrdma_lab::Host;
+use anyrdma_netns_tests::{memory, pair_for};
 
 use crate::Target::{self, AtLeast, AtMost};
 use crate::perftest::{self, Figure};
@@ -32,7 +34,7 @@ const fn case(load: Load, baseline: Load, target: Target) -> Case {
     Case { load, baseline, target }
 }
 
-const CASES: [Case; 26] = [
+const CASES: [Case; 29] = [
     case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("read --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("send --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
@@ -83,6 +85,9 @@ const CASES: [Case; 26] = [
         Perf("write --lat --protocol ub --link udp", "rtt_us_p50"),
         AtMost(2.5),
     ),
+    case(Perf("load --protocol ub --link shm", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(0.3)),
+    case(Perf("write --size 1M --link shm", "gbit_per_s"), Bare("tcp-gbit"), AtLeast(2.0)),
+    case(Perf("write --size 1M --protocol ub --link shm", "gbit_per_s"), Bare("tcp-gbit"), AtLeast(2.0)),
     case(Mpi("xdp", "allreduce 1024 20000"), Mpi("tcp", "allreduce 1024 20000"), AtMost(0.8)),
     case(Mpi("xdp", "alltoall 1024 20000"), Mpi("tcp", "alltoall 1024 20000"), AtMost(0.8)),
     // That is 0.7 of the bandwidth.
@@ -166,16 +171,20 @@ fn baseline(args: &Args, name: &str) -> Result<f64> {
     bail!("the baseline {name} keeps giving no figure")
 }
 
-/// Like the baseline: a fresh veth pair, one core a side, and a second and a half.
+/// Like the baseline: a fresh pair of namespaces, one core a side, and a second and a half.
 fn perf(args: &Args, arguments: &str, key: &str) -> Result<f64> {
-    let pair = Pair::new(&Wiring::default())?;
+    let mut config = Config::default();
+    let link = arguments.split(' ').skip_while(|&word| word != "--link").nth(1).unwrap_or("xdp");
+    config.set("link", link)?;
+    let pair = pair_for(config.link);
     let on_core = |host: &Host, core: &str| {
         let mut command = host.namespace.command("taskset");
         command
             .args(["-c", core, "timeout", "20"])
             .arg(&args.anyrdma)
             .args(["perf", "--json"])
-            .env("ANYRDMA_LINK", if arguments.contains("--link udp") { "udp" } else { "xdp" });
+            .env("ANYRDMA_LINK", link)
+            .env("ANYRDMA_SHM_PATH", memory());
         command
     };
     let mut server =

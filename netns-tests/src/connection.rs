@@ -18,6 +18,9 @@ pub fn open_with(host: &Host, change: impl FnOnce(&mut Config)) -> Endpoint {
     let mut config = Config::default();
     config.link = LinkChoice::Xdp;
     change(&mut config);
+    if config.link == LinkChoice::Shm {
+        config.shm_path.get_or_insert_with(crate::memory);
+    }
     host.namespace
         .run(|| Endpoint::open(&config))
         .unwrap()

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use connection::{End, connect, open, open_with, random_bytes};
 pub use mpi::{Mpi, OVER_LIBFABRIC, OVER_UCX};
-pub use network::{Switch, ip, pair, pair_with};
+pub use network::{Switch, ip, memory, pair, pair_for, pair_with};
 pub use process::{Finished, Process, anyrdma, built, perf, serve, tshark};
 pub use verbs::{Launcher, Program, Setting, with_a_clock};
 

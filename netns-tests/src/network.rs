@@ -1,5 +1,8 @@
-//! Topologies: a plain pair, and a pair with a switch that can lose packets.
+//! Topologies: a plain pair, one with a switch that can lose packets, and one with only memory in common.
 
+use std::path::PathBuf;
+
+use anyrdma::LinkChoice;
 use anyrdma_lab::{Host, Namespace, Pair, Wiring};
 
 use crate::Process;
@@ -14,6 +17,27 @@ pub fn pair_with(change: impl FnOnce(&mut Wiring)) -> Pair {
     let mut wiring = Wiring::default();
     change(&mut wiring);
     Pair::new(&wiring).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Two hosts that `link` can join. For `shm`, each has its addresses on loopback and no other device.
+pub fn pair_for(link: LinkChoice) -> Pair {
+    let pair = pair();
+    if link == LinkChoice::Shm {
+        ip(&pair.a.namespace, "link del eth0");
+        for host in [&pair.a, &pair.b] {
+            ip(&host.namespace, &format!("address add {} dev lo", host.ipv4));
+            ip(&host.namespace, &format!("address add {} dev lo", host.ipv6));
+        }
+    }
+    pair
+}
+
+/// The file that the helpers give to this test's endpoints on `shm`. It goes with the test's thread.
+pub fn memory() -> PathBuf {
+    thread_local! {
+        static DIRECTORY: tempfile::TempDir = tempfile::tempdir_in("/dev/shm").unwrap();
+    }
+    DIRECTORY.with(|directory| directory.path().join("memory"))
 }
 
 /// Runs `ip` with space-separated arguments.

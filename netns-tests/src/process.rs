@@ -155,6 +155,9 @@ pub fn built(name: &str) -> PathBuf {
 pub fn anyrdma(host: &Host, arguments: &str) -> Command {
     let mut command = host.namespace.command(built("anyrdma"));
     command.args(arguments.split_whitespace()).env("ANYRDMA_LINK", "xdp");
+    if arguments.contains("--link shm") {
+        command.env("ANYRDMA_SHM_PATH", crate::memory());
+    }
     command
 }
 

@@ -20,6 +20,8 @@ pub enum Setting {
     Xdp,
     /// As root.
     Udp,
+    /// As root, through the test's [`memory`](crate::memory).
+    Shm,
     /// As `nobody`, with the link left to choose itself.
     User,
     /// As a default container has it: UID 0, no capabilities, no namespaces or mounts, and a stock
@@ -140,6 +142,7 @@ impl Launcher {
         match self.setting {
             Setting::Xdp => command.env("ANYRDMA_LINK", "xdp"),
             Setting::Udp => command.env("ANYRDMA_LINK", "udp"),
+            Setting::Shm => command.env("ANYRDMA_SHM_PATH", crate::memory()),
             Setting::User => command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]),
             Setting::Container => {
                 // SAFETY: the hook makes one system call, and neither allocates nor locks.

@@ -37,8 +37,8 @@ fn drain(end: &End, mut count: usize) {
 }
 
 #[test]
-fn no_operation_allocates_on_either_link() {
-    for link in [LinkChoice::Xdp, LinkChoice::Udp] {
+fn no_operation_allocates_on_any_link() {
+    for link in [LinkChoice::Xdp, LinkChoice::Udp, LinkChoice::Shm] {
         exercise_roce(link, false);
         exercise_roce(link, true);
         exercise_unified_bus(link);
@@ -46,7 +46,7 @@ fn no_operation_allocates_on_either_link() {
 }
 
 fn exercise_unified_bus(link: LinkChoice) {
-    let pair = pair();
+    let pair = pair_for(link);
     let [a, b] = [&pair.a, &pair.b]
         .map(|host| open_with(host, |config| config.link = link).domain().ub().unwrap());
     let [local, target] = [&a, &b].map(|end| end.segment(1 << 16, Access::all()).unwrap());
@@ -79,7 +79,7 @@ fn exercise_unified_bus(link: LinkChoice) {
 }
 
 fn exercise_roce(link: LinkChoice, extension: bool) {
-    let pair = pair();
+    let pair = pair_for(link);
     let switch = Switch::between(&pair, 1500);
     let [near, far] = [&pair.a, &pair.b]
         .map(|host| open_with(host, |config| (config.link, config.extension) = (link, extension)));

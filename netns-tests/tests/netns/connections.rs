@@ -15,7 +15,7 @@ fn endpoints(pair: &Pair, link: LinkChoice) -> [Endpoint; 2] {
 }
 
 /// Connects `client` to `server` through the listener, and returns each end's connection.
-fn meet(
+pub(crate) fn meet(
     near: &Endpoint,
     listener: &Listener,
     address: SocketAddr,
@@ -36,8 +36,8 @@ fn meet(
 
 #[test]
 fn each_service_connects_by_address_and_port() {
-    for link in [LinkChoice::Xdp, LinkChoice::Udp] {
-        let pair = pair();
+    for link in [LinkChoice::Xdp, LinkChoice::Udp, LinkChoice::Shm] {
+        let pair = pair_for(link);
         let [near, far] = endpoints(&pair, link);
         for (service, ip) in [
             (Service::Rc, pair.b.ipv4),

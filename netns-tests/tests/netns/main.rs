@@ -8,6 +8,8 @@ mod dissector;
 mod extension;
 mod lifecycle;
 mod progress;
+mod shm;
+mod shm_damage;
 mod transfers;
 mod udp;
 mod unified_bus;

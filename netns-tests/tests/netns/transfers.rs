@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyrdma::Request;
+use anyrdma::{LinkChoice, Request};
 use anyrdma_lab::{Host, Pair};
 use anyrdma_netns_tests::*;
 
@@ -75,7 +75,27 @@ fn both_modes_and_ip_versions_carry_every_path_mtu() {
 #[test]
 #[ignore = "the full matrix: run by `make test-long`"]
 fn every_operation_and_edge_size_works_in_every_mode() {
-    run_matrix(&OPERATIONS, &[0, 1, 1023, 1024, 1025, 4095, 4096, 4097, 20 << 20]);
+    let sizes = [0, 1, 1023, 1024, 1025, 4095, 4096, 4097, 20 << 20];
+    run_matrix(&OPERATIONS, &sizes);
+    run_in_memory(&OPERATIONS, &sizes);
+}
+
+fn run_in_memory(operations: &[&str], sizes: &[u32]) {
+    let pair = pair_for(LinkChoice::Shm);
+    let mut peers = [pair.b.ipv4, pair.b.ipv6].into_iter().cycle();
+    for operation in operations {
+        for (size, peer) in sizes.iter().zip(&mut peers) {
+            let report = perf(&pair, "--link shm", &format!("{operation} {peer} --size {size}"));
+            assert_eq!((report["link"].as_str(), report["mtu"].as_u64()), (Some("shm"), Some(4096)));
+        }
+    }
+}
+
+#[test]
+fn every_operation_works_through_memory_with_no_network() {
+    run_in_memory(&OPERATIONS, &[100_001]);
+    run_in_memory(&["atomic"], &[8]);
+    run_in_memory(&["write --stage committed", "write --cc eqds", "read --extension off"], &[1 << 20]);
 }
 
 /// The ICRC and the padding may fall on either side of the boundary between two buffers.

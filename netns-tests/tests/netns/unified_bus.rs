@@ -14,7 +14,7 @@ use anyrdma_protocol::wire::ub::{Outgoing, Tpn};
 
 use crate::bad_packets::raw_socket;
 
-const LINKS: [LinkChoice; 2] = [LinkChoice::Xdp, LinkChoice::Udp];
+const LINKS: [LinkChoice; 3] = [LinkChoice::Xdp, LinkChoice::Udp, LinkChoice::Shm];
 
 fn context(host: &Host, link: LinkChoice) -> Context {
     open_with(host, |config| config.link = link).domain().ub().unwrap()
@@ -29,11 +29,11 @@ fn status<T>(outcome: anyrdma::Result<T>) -> Status {
 }
 
 #[test]
-fn perf_verifies_every_operation_and_axis_on_both_links() {
+fn perf_verifies_every_operation_and_axis_on_every_link() {
     for (link, link_mtu, path_mtu) in
-        [("xdp", 1500, 1024), ("udp", 1500, 1024), ("xdp", 9000, 4096), ("udp", 9000, 4096)]
+        [("xdp", 1500, 1024), ("udp", 1500, 1024), ("xdp", 9000, 4096), ("udp", 9000, 4096), ("shm", 0, 4096)]
     {
-        let pair = pair_with(|wiring| wiring.mtu = link_mtu);
+        let pair = if link == "shm" { pair_for(LinkChoice::Shm) } else { pair_with(|wiring| wiring.mtu = link_mtu) };
         let runs = [
             "write --size 1M --ub-channels 3",
             "read --size 100001 --mode rol --fence",
@@ -103,7 +103,7 @@ fn the_links_and_xdp_modes_talk_to_each_other() {
 #[test]
 fn both_protocols_work_at_once_on_one_endpoint_and_one_region() {
     for link in LINKS {
-        let pair = pair();
+        let pair = pair_for(link);
         let [near, far] =
             [&pair.a, &pair.b].map(|host| open_with(host, |config| config.link = link));
         let (a, b) = connect(&near, &far, |_| {});
@@ -131,8 +131,12 @@ fn both_protocols_work_at_once_on_one_endpoint_and_one_region() {
 
 #[test]
 fn loads_stores_and_atomics_are_typed_and_say_what_is_wrong() {
-    let pair = pair();
-    let (a, b) = (context(&pair.a, LinkChoice::Xdp), context(&pair.b, LinkChoice::Xdp));
+    [LinkChoice::Xdp, LinkChoice::Shm].into_iter().for_each(load_store_and_update);
+}
+
+fn load_store_and_update(link: LinkChoice) {
+    let pair = pair_for(link);
+    let (a, b) = (context(&pair.a, link), context(&pair.b, link));
     let segment = b.segment(64, Access::all()).unwrap();
     let remote = a.import_segment(&segment.address().to_string().parse().unwrap()).unwrap();
     remote
@@ -173,7 +177,7 @@ fn loads_stores_and_atomics_are_typed_and_say_what_is_wrong() {
 #[test]
 fn every_endpoint_of_a_host_gets_its_own_packets() {
     for link in LINKS {
-        let pair = pair();
+        let pair = pair_for(link);
         let sender = context(&pair.a, link);
         // On `xdp` the first has the rings and the others have sockets. The last is the sender's neighbour.
         let hosts = [&pair.b, &pair.b, &pair.b, &pair.a];
@@ -193,7 +197,7 @@ fn every_endpoint_of_a_host_gets_its_own_packets() {
                     (done.immediate, done.source, buffer.to_vec()),
                     (Some(number), Some(jetty.address().name()), b"hello".to_vec())
                 );
-                let is_socket = link == LinkChoice::Udp || number == 3;
+                let is_socket = link == LinkChoice::Udp || (link == LinkChoice::Xdp && number == 3);
                 assert_eq!(to.path().unwrap().link == LinkKind::Udp, is_socket);
             }
         }
@@ -203,7 +207,7 @@ fn every_endpoint_of_a_host_gets_its_own_packets() {
 #[test]
 fn a_restarted_peer_is_reported_and_works_again_once_imported() {
     for link in LINKS {
-        let pair = pair();
+        let pair = pair_for(link);
         let a = context(&pair.a, link);
         let start = || {
             let segment = context(&pair.b, link).segment(8, Access::all()).unwrap();
@@ -221,9 +225,9 @@ fn a_restarted_peer_is_reported_and_works_again_once_imported() {
 
 #[test]
 fn a_receiver_that_closes_at_once_has_answered() {
-    for mode in [Mode::Roi, Mode::Rol] {
-        let pair = pair();
-        let ends = [&pair.a, &pair.b].map(|host| context(host, LinkChoice::Udp));
+    for (mode, link) in [Mode::Roi, Mode::Rol].into_iter().flat_map(|mode| [(mode, LinkChoice::Udp), (mode, LinkChoice::Shm)]) {
+        let pair = pair_for(link);
+        let ends = [&pair.a, &pair.b].map(|host| context(host, link));
         let [ours, theirs] = ends.each_ref().map(|end| end.jfc(1).unwrap());
         let (jetty, far) = (
             ends[0].jetty(&ours, mode.into()).unwrap(),
@@ -267,7 +271,7 @@ fn a_receiver_that_closes_at_once_has_answered_more_than_its_window_holds() {
 
 #[test]
 fn a_flood_of_forged_set_up_requests_leaves_a_channel_working() {
-    for link in LINKS {
+    for link in [LinkChoice::Xdp, LinkChoice::Udp] {
         let pair = pair();
         ip(&pair.b.namespace, "link set eth0 address 02:02:02:02:02:02");
         let far = open_with(&pair.b, |config| config.link = link);

@@ -28,4 +28,5 @@ mod programs;
 mod rdma_core;
 mod scale;
 mod sharing;
+mod shm;
 mod stacks;

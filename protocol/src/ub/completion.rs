@@ -100,8 +100,8 @@ impl fmt::Display for Status {
                  segment or jetty still exists, and that the receive buffer is large enough"
             }
             Self::AckTimeout => {
-                "the peer does not answer; check that it is running, that UDP port 4792 is open \
-                 both ways, and that the path carries the MTU"
+                "the peer does not answer; check that it is running and, on a network, that UDP port 4792 is open \
+                 both ways and that the path carries the MTU"
             }
             Self::RnrRetryExceeded => {
                 "the peer has no receive posted; post more there, or allow more RNR retries here"

@@ -91,6 +91,12 @@ impl Envelope {
         self.addresses
     }
 
+    /// The recipient's MAC address.
+    #[inline]
+    pub fn destination_mac(&self) -> [u8; 6] {
+        std::array::from_fn(|index| self.masked[index])
+    }
+
     #[inline]
     pub(super) fn is_ipv4(&self) -> bool {
         self.ipv4_sum.is_some()

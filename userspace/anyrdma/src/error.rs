@@ -10,6 +10,8 @@ use anyrdma_protocol::roce::{self, Completion, Failure};
 use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::roce::{Mtu, PORT, Qpn};
 
+use crate::link::{LinkKind, Links};
+
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -76,6 +78,9 @@ pub enum Error {
     /// UDP port 4791 cannot be had. Retrying helps once its holder has gone.
     #[error("UDP port {PORT} {0}")]
     Port(String),
+    /// The memory of the `shm` link cannot be used, or no longer.
+    #[error("the shared memory {} {problem}", path.display())]
+    SharedMemory { path: PathBuf, problem: String },
     /// Another listener has the address.
     #[error("{0} is in use by another RDMA listener; stop that, or choose another port")]
     AddressInUse(SocketAddr),
@@ -131,14 +136,21 @@ pub struct QpFailure {
     pub cause: Option<Failure>,
     /// The failed completion that brought it to light, if one did.
     pub completion: Option<Completion>,
+    /// The link to its peer.
+    pub link: Option<LinkKind>,
 }
 
 impl QpFailure {
     #[cold]
-    pub(crate) fn of(device: &roce::Device, qpn: Qpn, completion: Option<Completion>) -> Self {
+    pub(crate) fn of(
+        (device, links): (&roce::Device, &Links),
+        qpn: Qpn,
+        completion: Option<Completion>,
+    ) -> Self {
         let status = device.query_qp(qpn).ok();
-        let peer = status.and_then(|status| status.peer).map(|peer| peer.ip);
-        Self { qpn, peer, cause: status.and_then(|status| status.failure), completion }
+        let (peer, cause) = status.map(|status| (status.peer, status.failure)).unwrap_or_default();
+        let link = peer.map(|peer| links.kind_of(peer.route));
+        Self { qpn, peer: peer.map(|peer| peer.ip), cause, completion, link }
     }
 }
 
@@ -149,6 +161,9 @@ impl fmt::Display for QpFailure {
             None => write!(f, "queue pair {} failed: ", self.qpn)?,
         }
         match (self.cause, self.peer, self.completion) {
+            (Some(Failure::NoAnswer { .. }), ..) if self.link == Some(LinkKind::Shm) => f.write_str(
+                "the peer does not answer in the shared memory; check that it is running, and its log",
+            ),
             (Some(Failure::NoAnswer { heard, bytes }), Some(peer), _) => {
                 explain_silence(f, peer, heard, bytes)
             }

@@ -57,13 +57,18 @@ impl Stage {
         let pair = if is_privileged { Ok(()) } else { anyrdma_lab::enter_user_namespace() }
             .and_then(|()| Pair::new(&wiring));
         let pair = pair.inspect_err(|error| tracing::info!("using loopback, because {error}")).ok();
-        if pair.is_some() && is_privileged && config.link == LinkChoice::Auto {
+        if pair.is_some()
+            && is_privileged
+            && config.link == LinkChoice::Auto
+            && config.shm_path.is_none()
+        {
             match Self::open(pair.clone(), &on(LinkChoice::Xdp)) {
                 Ok(stage) => return Ok(stage),
                 Err(error) => tracing::info!("using udp, because {error}"),
             }
         }
-        let mut config = on(LinkChoice::Udp);
+        let mut config =
+            if config.named_memory().is_some() { config.clone() } else { on(LinkChoice::Udp) };
         config.iface = Some(if pair.is_some() { wiring.interface } else { "lo".to_owned() });
         Self::open(pair, &config)
     }
@@ -91,8 +96,8 @@ impl Stage {
         let listener = listener.context("could not listen")?;
         let address = listener.local_addr()?;
         let stream = match &self.pair {
-            Some(Pair { a, .. }) => a.namespace.run(|| crate::tcp::dial(address, "perf"))?,
-            None => crate::tcp::dial(address, "perf"),
+            Some(Pair { a, .. }) => a.namespace.run(|| crate::tcp::dial(address, None, "perf"))?,
+            None => crate::tcp::dial(address, None, "perf"),
         };
         Ok((stream?, listener.accept()?.0))
     }

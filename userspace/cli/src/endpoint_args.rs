@@ -11,12 +11,18 @@ pub(crate) struct EndpointArgs {
     /// The network interface [default: the one toward the peer, or the obvious one]
     #[arg(long, global = true, value_name = "NAME")]
     iface: Option<String>,
-    /// The link: auto, xdp or udp [default: auto]
+    /// The link: auto, xdp, udp or shm [default: auto]
     #[arg(long, global = true, value_name = "NAME")]
     link: Option<String>,
     /// Insist on an XDP mode: zero-copy, native or generic [default: the fastest that works]
     #[arg(long, global = true, value_name = "MODE")]
     xdp_mode: Option<String>,
+    /// The file or DAX device of shm, which then is the only link [default: /dev/shm/anyrdma-UID]
+    #[arg(long, global = true, value_name = "FILE")]
+    shm_path: Option<String>,
+    /// Whether to poll that memory while idle, as hosts that share one must: on or off [default: off]
+    #[arg(long, global = true, value_name = "SWITCH")]
+    shm_poll: Option<String>,
     /// Congestion control: swift, dcqcn, eqds, nscc, ldcp, caqm or none, with parameters as in
     /// swift:delay=100us [default: swift]
     #[arg(long, global = true, value_name = "NAME")]
@@ -36,7 +42,7 @@ pub(crate) struct EndpointArgs {
     /// The round trip that algorithms scale by [default: 200us]
     #[arg(long, global = true, value_name = "TIME")]
     rtt: Option<String>,
-    /// Packets per decision on pacing, credit and path [default: 1 on xdp, a burst on udp]
+    /// Packets per decision on pacing, credit and path [default: 1 on xdp, a burst on udp, 16 on shm]
     #[arg(long, global = true, value_name = "COUNT")]
     chunk: Option<String>,
     /// The source ports of udp, a power of two up to 256 [default: 8]
@@ -92,6 +98,8 @@ impl EndpointArgs {
             ("iface", &self.iface),
             ("link", &self.link),
             ("xdp_mode", &self.xdp_mode),
+            ("shm_path", &self.shm_path),
+            ("shm_poll", &self.shm_poll),
             ("cc", &self.cc),
             ("paths", &self.paths),
             ("extension", &self.extension),

@@ -61,7 +61,9 @@ pub(crate) fn run(args: &Args, verbosity: u8) -> Result<()> {
         .file()
         .map(Path::to_owned)
         .or(env::var_os(variable("config")).map(PathBuf::from));
-    for (key, path) in [("config", file), ("capture", config.capture)] {
+    for (key, path) in
+        [("config", file), ("capture", config.capture), ("shm_path", config.shm_path)]
+    {
         if let Some(path) = path.filter(|path| !path.as_os_str().is_empty()) {
             command.env(variable(key), std::path::absolute(path)?);
         }

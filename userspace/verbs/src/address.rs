@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
 use anyrdma::raw::Route;
-use anyrdma::{GRH_LEN, Mtu};
+use anyrdma::{GRH_LEN, Mtu, Qpn};
 use anyrdma_protocol::roce::RouteId;
 use anyrdma_protocol::wire::cm::gid;
 
@@ -23,8 +23,13 @@ struct Ah {
     route: RouteId,
 }
 
-/// The route that an address vector describes, and the peer's address.
-pub(crate) fn resolve(nic: &Nic, vector: &ibv_ah_attr, mtu: Mtu) -> Result<(Route, IpAddr)> {
+/// The route that an address vector describes, to `qpn` or to any, and the peer's address.
+pub(crate) fn resolve(
+    nic: &Nic,
+    vector: &ibv_ah_attr,
+    qpn: Option<Qpn>,
+    mtu: Mtu,
+) -> Result<(Route, IpAddr)> {
     let ibv_global_route { dgid, sgid_index, .. } = vector.grh;
     let gids = &nic.description.gids;
     let choices = || {
@@ -54,7 +59,11 @@ pub(crate) fn resolve(nic: &Nic, vector: &ibv_ah_attr, mtu: Mtu) -> Result<(Rout
             "dgid is {peer}, which is not the address of one host; check the peer's GID index"
         )));
     }
-    Ok((nic.raw()?.route(source, peer, mtu)?, peer))
+    let route = match qpn {
+        Some(qpn) => nic.raw()?.route_to(source, (peer, qpn), mtu),
+        None => nic.raw()?.route(source, peer, mtu),
+    };
+    Ok((route?, peer))
 }
 
 /// The address vector for packets between two addresses, ours first.
@@ -89,7 +98,7 @@ pub(crate) unsafe fn route_of(ah: *mut ibv_ah, nic: &Arc<Nic>) -> Result<RouteId
 unsafe fn create(pd: *mut ibv_pd, vector: &ibv_ah_attr) -> Result<*mut ibv_ah> {
     let domain = Arc::clone(unsafe { Domain::from_c(pd) }?);
     let nic = &domain.context.nic;
-    let route = resolve(nic, vector, nic.description.interface.mtu)?.0.id;
+    let route = resolve(nic, vector, None, nic.description.interface.mtu)?.0.id;
     Ok(give(Box::new(Ah {
         c: ibv_ah { context: unsafe { (*pd).context }, pd, handle: route.0 },
         domain,

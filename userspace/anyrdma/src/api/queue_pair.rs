@@ -199,7 +199,7 @@ impl QueuePair {
         let max_reads = offer.responder_resources;
         let theirs =
             QpAddress { ip: hosts.1, qpn: offer.qpn, psn: self.address.psn, mtu, max_reads };
-        self.start(Some(self.handle.route(hosts.0, hosts.1, mtu)?), &theirs, offer.psn)
+        self.start(Some(self.handle.route(hosts, Some(offer.qpn), mtu)?), &theirs, offer.psn)
     }
 
     /// What the peer needs in order to connect.
@@ -223,7 +223,8 @@ impl QueuePair {
             return Err(roce::Error::Unsupported(Service::Ud).into());
         }
         let (ours, theirs) = (self.address.mtu, peer.mtu);
-        let route = self.handle.route(self.address.ip, peer.ip, ours.min(theirs))?;
+        let route =
+            self.handle.route((self.address.ip, peer.ip), Some(peer.qpn), ours.min(theirs))?;
         self.start(Some(route), peer, self.address.psn)?;
         if ours != theirs {
             let interface = &self.handle.interface;
@@ -253,7 +254,7 @@ impl QueuePair {
 
     /// The recipient `qpn` at `ip`, for datagrams from this queue pair.
     pub fn destination(&self, ip: IpAddr, qpn: Qpn, q_key: u32) -> Result<Destination> {
-        let route = self.handle.route(self.address.ip, ip, self.address.mtu)?.id;
+        let route = self.handle.route((self.address.ip, ip), Some(qpn), self.address.mtu)?.id;
         Ok(Destination {
             handle: self.handle.clone(),
             inner: roce::Destination { route, qpn, q_key },
@@ -314,5 +315,7 @@ impl Drop for QueuePair {
 
 #[cold]
 pub(super) fn explain(handle: &Handle, qpn: Qpn, completion: Option<Completion>) -> Error {
-    Error::Failed(Box::new(handle.with(|engine| QpFailure::of(&engine.device, qpn, completion))))
+    Error::Failed(Box::new(
+        handle.with(|engine| QpFailure::of((&engine.device, &engine.links), qpn, completion)),
+    ))
 }

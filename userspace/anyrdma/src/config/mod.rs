@@ -12,6 +12,7 @@ use anyrdma_protocol::ub::Settings;
 use anyrdma_protocol::wire::ip::Tag;
 use anyrdma_protocol::wire::roce::Mtu;
 
+use crate::link::shm;
 use crate::ub::Retransmission;
 use crate::{Error, GidLayout, Result, XdpMode};
 
@@ -20,12 +21,15 @@ use crate::{Error, GidLayout, Result, XdpMode};
 #[non_exhaustive]
 pub enum LinkChoice {
     /// `xdp` where it is allowed and faster, which takes a NIC with native XDP, and else `udp`.
+    /// Between the endpoints of one network namespace that have this setting, `shm`.
     #[default]
     Auto,
     /// AF_XDP, or an error. Only if another anyrdma process has the interface's queues is it `udp`.
     Xdp,
     /// Ordinary UDP sockets, which need no privilege.
     Udp,
+    /// Only the shared memory at `shm_path`, and no network.
+    Shm,
 }
 
 /// How to open an [`Endpoint`](crate::Endpoint). The fields are named like their settings.
@@ -38,6 +42,12 @@ pub struct Config {
     pub link: LinkChoice,
     /// The XDP mode to insist on, which turns `auto` into `xdp`. By default, the fastest that works.
     pub xdp_mode: Option<XdpMode>,
+    /// The file or DAX device of the `shm` link, which turns `auto` into `shm`. By default
+    /// `/dev/shm/anyrdma-UID`. A missing file is made.
+    pub shm_path: Option<PathBuf>,
+    /// Whether to poll that memory on a timer while idle, and not wait for peers to wake us. It
+    /// happens by itself on a device, and once a peer has failed to.
+    pub shm_poll: bool,
     /// The congestion algorithm, as `NAME` or `NAME:KEY=VALUE,...`.
     pub cc: String,
     /// The path policy, in the same form.
@@ -50,7 +60,7 @@ pub struct Config {
     pub pace: bool,
     /// The round trip that they scale them by, the hosts' usual batching included: 200 us by default.
     pub rtt: Duration,
-    /// The packets per decision on pacing, credit and path. By default one on `xdp`, and one burst on `udp`.
+    /// The packets per decision on pacing, credit and path. By default one on `xdp`, one burst on `udp`, and 16 on `shm`.
     pub chunk: Option<u16>,
     /// The sockets that `udp` sends through, and so its paths: a power of two up to 256, and 8 by default.
     pub source_ports: u16,
@@ -102,6 +112,8 @@ impl Default for Config {
             iface: None,
             link: LinkChoice::Auto,
             xdp_mode: None,
+            shm_path: None,
+            shm_poll: false,
             cc: congestion::DEFAULT.to_owned(),
             paths: multipath::DEFAULT.to_owned(),
             mtu: None,
@@ -139,6 +151,19 @@ impl Config {
             .map_or(Ok(0), |frames| ring_frames(Some(frames)))
             .map_err(Error::Config)?;
         Ok(())
+    }
+
+    /// The memory that is the endpoint's only link, if these settings choose one.
+    pub fn named_memory(&self) -> Option<PathBuf> {
+        match self.link {
+            LinkChoice::Shm => Some(self.shm_path.clone().unwrap_or_else(shm::usual_path)),
+            _ => self.shm_path.clone().filter(|_| self.is_link_open()),
+        }
+    }
+
+    /// Whether no setting asks for a particular network link.
+    pub(crate) fn is_link_open(&self) -> bool {
+        self.link == LinkChoice::Auto && self.xdp_mode.is_none()
     }
 
     /// Checks that `cc` works for RoCE.

@@ -16,10 +16,12 @@ use crate::{Error, GidLayout, Result, XdpMode};
 const TAKEN_ETHER_TYPES: [u16; 5] = [0x0800, 0x0806, 0x8100, 0x86DD, 0x88A8];
 
 impl Config {
-    const KEYS: [&str; 22] = [
+    const KEYS: [&str; 24] = [
         "iface",
         "link",
         "xdp_mode",
+        "shm_path",
+        "shm_poll",
         "cc",
         "paths",
         "extension",
@@ -76,13 +78,18 @@ impl Config {
             "cc" => self.cc = value.to_owned(),
             "paths" => self.paths = value.to_owned(),
             "capture" => self.capture = Some(value.into()),
+            "shm_path" if word.is_empty() => return Err(invalid("the path of a file or a device")),
+            "shm_path" => self.shm_path = (!is_auto).then(|| value.trim().into()),
+            "shm_poll" => {
+                self.shm_poll = text::flag(value).ok_or_else(|| invalid("true or false"))?
+            }
             "link" => {
                 self.link = match word.as_str() {
                     "auto" => LinkChoice::Auto,
                     "xdp" => LinkChoice::Xdp,
                     "udp" => LinkChoice::Udp,
-                    "shm" => return Err("this version has no shm link; use udp or xdp".to_owned()),
-                    _ => return Err(unknown("link", value, ["auto", "xdp", "udp"])),
+                    "shm" => LinkChoice::Shm,
+                    _ => return Err(unknown("link", value, ["auto", "xdp", "udp", "shm"])),
                 }
             }
             "xdp_mode" => {

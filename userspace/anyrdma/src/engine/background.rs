@@ -86,7 +86,9 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
             return;
         }
         drop(engine.tidy());
-        engine.hand_over_leftovers();
+        if !(spin && is_in_charge) {
+            engine.hand_over_leftovers();
+        }
         engine.links.capture.flush();
     }
 }

@@ -4,8 +4,9 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::cm::{Event, Id, Manager};
 use rustc_hash::FxHashMap;
 
-use crate::capture::Capture;
+use super::switchboard::pass_in_memory;
 use crate::link::udp::Courier;
+use crate::link::{Links, management, shm};
 
 /// Takes the events of one ID. It runs under the engine's lock, so it must not call the endpoint.
 pub type Sink = Box<dyn FnMut(Event) + Send>;
@@ -21,12 +22,13 @@ enum Owner {
 
 pub(crate) struct Connections {
     pub(crate) manager: Manager,
-    pub(super) courier: Courier,
+    /// In a named memory there is none, and messages take the rings.
+    pub(super) courier: Option<Courier>,
     owners: FxHashMap<Id, Owner>,
 }
 
 impl Connections {
-    pub(super) fn new(manager: Manager, courier: Courier) -> Self {
+    pub(super) fn new(manager: Manager, courier: Option<Courier>) -> Self {
         Self { manager, courier, owners: FxHashMap::default() }
     }
 
@@ -50,10 +52,21 @@ impl Connections {
     }
 
     /// Does all that is due.
-    pub(super) fn run(&mut self, now: Instant, capture: &mut Capture) {
+    pub(super) fn run(&mut self, now: Instant, links: &mut Links) {
         self.manager.handle_timeout(now);
         while let Some(datagram) = self.manager.poll_transmit(now) {
-            if let Err(cause) = self.courier.send(&datagram, capture) {
+            let sent = match &self.courier {
+                Some(courier) => courier.send(&datagram, &mut links.capture),
+                None => management::frame(&datagram, shm::SOURCE_PORT, &mut links.capture).map(
+                    |frame| {
+                        if !pass_in_memory(&frame, links) {
+                            // The switchboard waits for a listener, or answers in place of the dead.
+                            links.intake.set_aside(&frame, &mut links.counters);
+                        }
+                    },
+                ),
+            };
+            if let Err(cause) = sent {
                 self.manager.handle_refusal(now, datagram.id, datagram.hosts.1, cause);
             }
         }

@@ -11,6 +11,7 @@ mod echo;
 mod exit;
 mod habit;
 mod open;
+mod routing;
 mod runtime;
 mod switchboard;
 mod watch;
@@ -27,8 +28,7 @@ use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::link::{Links, RECEIVE_BATCH};
-use crate::share::Slot;
-use crate::share::name::Mailbox;
+use crate::share::name::{Mailbox, Name};
 use crate::{Counters, Error, QpFailure, Result};
 use ack_hold::AckHold;
 use echo::Echo;
@@ -76,7 +76,8 @@ pub(crate) struct Engine {
     pub(crate) observer: Option<Box<dyn FnMut(Event) + Send>>,
     /// Or why an `xdp` endpoint has no share in the UDP port.
     switchboard: Result<Switchboard, String>,
-    slot: Slot,
+    /// It keeps the slot ours. In a named memory, the seat does.
+    mailbox: Option<Mailbox>,
     /// Work that must be done inside the endpoint's network namespace.
     errands: Vec<Box<dyn FnOnce() + Send>>,
     /// When the background thread will next see to connection management by itself.
@@ -102,7 +103,7 @@ impl Engine {
     fn new(
         device: Device,
         links: Links,
-        slot: Slot,
+        mailbox: Option<Mailbox>,
         switchboard: Result<Switchboard, String>,
         watch: Watch,
     ) -> Self {
@@ -114,7 +115,7 @@ impl Engine {
             mappings: FxHashMap::default(),
             observer: None,
             switchboard,
-            slot,
+            mailbox,
             errands: Vec::new(),
             next_duty: None,
             watch,
@@ -272,7 +273,7 @@ impl Engine {
             let deadline = now() + SETTLE_TIMEOUT;
             connections.manager.close_all(now());
             while connections.manager.has_messages() && now() < deadline {
-                connections.run(now(), &mut self.links.capture);
+                connections.run(now(), &mut self.links);
                 std::thread::yield_now();
             }
         }
@@ -330,25 +331,51 @@ impl Engine {
         let switchboard =
             self.switchboard.as_mut().map_err(|problem| Error::Port(problem.clone()))?;
         let outcome = action(switchboard, now);
-        switchboard.connections.run(now, &mut self.links.capture);
+        switchboard.connections.run(now, &mut self.links);
         let due = Instant::earliest(self.next_duty, switchboard.connections.manager.poll_timeout());
-        if std::mem::replace(&mut self.next_duty, due) != due {
+        if std::mem::replace(&mut self.next_duty, due) != due
+            || !self.links.intake.strays.is_empty()
+        {
             self.watch.summon();
         }
         Ok(outcome)
     }
 
-    /// Has letters to a claimed port wake the background thread.
-    pub(crate) fn watch_claim(&self, mailbox: &Mailbox) -> Result<()> {
-        self.watch.always(mailbox.descriptor()).map_err(Error::system("watch a port"))
+    /// Has the requests for these ports come here.
+    pub(crate) fn open_ports(&mut self, claims: Vec<(Name, Mailbox)>) -> Result<()> {
+        for (name, mailbox) in claims {
+            match (self.links.named_memory(), name) {
+                (Some(member), Name::Port(space, address)) => member.open_port(space, address)?,
+                _ => self
+                    .watch
+                    .always(mailbox.descriptor())
+                    .map_err(Error::system("watch a port"))?,
+            }
+            self.manage(|board, _| board.claims.insert(name, mailbox))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn close_ports(&mut self, names: &[Name]) {
+        for &name in names {
+            if let (Some(member), Name::Port(space, address)) = (self.links.named_memory(), name) {
+                member.close_port(space, address);
+            }
+            let _ = self.manage(|board, _| board.claims.remove(&name));
+        }
     }
 
     /// What only the background thread does. Returns when more is due.
     fn do_duties(&mut self, now: Instant) -> Option<Instant> {
         self.errands.drain(..).for_each(|errand| errand());
         let switchboard = self.switchboard.as_mut().ok()?;
-        let due =
-            switchboard.run(now, &self.slot, &mut self.links, &mut self.device, self.ub.as_mut());
+        let due = switchboard.run(
+            now,
+            self.mailbox.as_ref(),
+            &mut self.links,
+            &mut self.device,
+            self.ub.as_mut(),
+        );
         self.next_duty = if self.links.intake.strays.is_empty() { due } else { Some(now) };
         self.next_duty
     }
@@ -364,7 +391,7 @@ impl Engine {
             let delay = has_leftovers
                 .then_some(LEFTOVER_DELAY)
                 .or(self.has_replies().then_some(watch::GRACE));
-            let soon = delay.map(|delay| now() + delay);
+            let soon = Instant::earliest(delay.map(|it| now() + it), self.links.before_sleep());
             self.watch.wake_by(Instant::earliest(self.poll_timeout(), soon));
         }
     }
@@ -387,7 +414,7 @@ impl Engine {
             while let Some(event) = self.device.poll_event() {
                 // An observer's users see only a status code.
                 if let Event::Failed(qpn, _) = event {
-                    tracing::warn!("{}", QpFailure::of(&self.device, qpn, None));
+                    tracing::warn!("{}", QpFailure::of((&self.device, &self.links), qpn, None));
                 }
                 observer(event);
             }

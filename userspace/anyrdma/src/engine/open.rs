@@ -1,6 +1,8 @@
 //! Putting an engine together.
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::path::Path;
 
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::roce::Device;
@@ -14,42 +16,27 @@ use super::switchboard::Switchboard;
 use super::watch::Watch;
 use crate::capture::Capture;
 use crate::host::Interface;
+use crate::link::shm::{self, Member, ShmLink};
 use crate::link::udp::{Setup, UdpLink};
 use crate::link::{self, Intake, Link, Links, Pacer, Seat};
-use crate::share::{Port, Slot, Sockets};
+use crate::share::name::Mailbox;
+use crate::share::{Port, Slot};
 use crate::{Config, Error, Result, raw};
+
+/// What an endpoint has opened to reach its peers.
+struct Reach {
+    slot: u8,
+    mailbox: Option<Mailbox>,
+    links: Vec<Box<dyn Link>>,
+    switchboard: Result<Switchboard, String>,
+}
 
 impl Engine {
     /// Also returns what its background thread sleeps on.
     pub(super) fn open(interface: &Interface, config: &Config, mtu: Mtu) -> Result<(Self, Poll)> {
-        let (slot, mut links) = (Slot::claim()?, Vec::<Box<dyn Link>>::new());
-        let share = Port::join(&slot);
-        let seat = Seat { slot: slot.number, has_socket: share.is_ok() };
-        if let Some(xdp) = link::open_xdp(interface, config, mtu, seat)? {
-            links.push(Box::new(xdp));
-        }
-        let is_secondary = !links.is_empty();
-        let setup = Setup {
-            interface: interface.index,
-            mtu,
-            buffer: config.socket_buffer,
-            chunk: config.chunk,
-            source_ports: config.source_ports,
-            is_secondary,
-        };
-        let switchboard = match share.and_then(|share| open_udp(share, &slot, &setup)) {
-            Ok((udp, switchboard)) => {
-                links.push(Box::new(udp));
-                Ok(switchboard)
-            }
-            Err(Error::Port(problem)) if is_secondary => {
-                tracing::warn!(
-                    "no connection management, and no peers on this host: {}",
-                    Error::Port(problem.clone())
-                );
-                Err(problem)
-            }
-            Err(error) => return Err(error),
+        let Reach { slot, mailbox, links, switchboard } = match config.named_memory() {
+            Some(path) => Reach::in_memory(&path, interface, config, mtu)?,
+            None => Reach::on_network(interface, config, mtu)?,
         };
         // Last, so that an endpoint that fails to open leaves an earlier capture alone.
         let capture = config.capture.as_deref().map(Capture::create).transpose()?;
@@ -59,7 +46,7 @@ impl Engine {
             links[0].kind()
         );
         let intake = Intake {
-            slot: slot.number,
+            slot,
             addresses: addresses.clone(),
             links: link::describe(&links),
             strays: VecDeque::new(),
@@ -75,26 +62,85 @@ impl Engine {
             let watch = Watch::new(poll.registry().try_clone()?, links.descriptors())?;
             if let Ok(switchboard) = &switchboard {
                 let mut sources =
-                    switchboard.descriptors().into_iter().chain([slot.mailbox.descriptor()]);
+                    switchboard.descriptors().chain(mailbox.as_ref().map(Mailbox::descriptor));
                 sources.try_for_each(|source| watch.always(source))?;
             }
+            links.shm().map(|shm| watch.rung_by(shm.bell())).transpose()?;
             Ok((watch, poll))
         });
         let (watch, poll) = watch.map_err(Error::system("watch the links"))?;
-        let mut device = Device::new(slot.number, links.max_window());
+        let mut device = Device::new(slot, links.max_window());
         device.tune(tuning);
-        Ok((Self::new(device, links, slot, switchboard, watch), poll))
+        let mut engine = Self::new(device, links, mailbox, switchboard, watch);
+        engine.hand_over_leftovers();
+        Ok((engine, poll))
     }
 }
 
-fn open_udp(
-    (port, sockets): (Port, Sockets),
-    slot: &Slot,
-    setup: &Setup,
-) -> Result<(UdpLink, Switchboard)> {
-    let (link, common, courier) =
-        UdpLink::open(sockets, setup).map_err(Error::system("open the UDP sockets"))?;
+impl Reach {
+    fn in_memory(path: &Path, interface: &Interface, config: &Config, mtu: Mtu) -> Result<Self> {
+        let member = Member::of_file(path, &interface.addresses)?;
+        let slot = member.slot();
+        let link = ShmLink::open(member, config, mtu).map_err(Error::system("open a socket"))?;
+        let switchboard = Switchboard::new(None, Connections::new(manager(slot, mtu)?, None));
+        Ok(Self { slot, mailbox: None, links: vec![Box::new(link)], switchboard: Ok(switchboard) })
+    }
+
+    fn on_network(interface: &Interface, config: &Config, mtu: Mtu) -> Result<Self> {
+        let (slot, mut links) = (Slot::claim()?, Vec::<Box<dyn Link>>::new());
+        let share = Port::join(&slot);
+        let seat = Seat { slot: slot.number, has_socket: share.is_ok() };
+        if let Some(xdp) = link::open_xdp(interface, config, mtu, seat)? {
+            links.push(Box::new(xdp));
+        }
+        let is_secondary = !links.is_empty();
+        let setup = Setup {
+            interface: interface.index,
+            mtu,
+            buffer: config.socket_buffer,
+            chunk: config.chunk,
+            source_ports: config.source_ports,
+            is_secondary,
+        };
+        let switchboard = match share {
+            Ok((port, sockets)) => {
+                let (udp, common, courier) = UdpLink::open(sockets, &setup)
+                    .map_err(Error::system("open the UDP sockets"))?;
+                links.push(Box::new(udp));
+                if let Some(shm) = join_neighbours(&port, slot.number, config, mtu) {
+                    links.push(Box::new(shm));
+                }
+                let connections = Connections::new(manager(slot.number, mtu)?, Some(courier));
+                Ok(Switchboard::new(Some((port, common)), connections))
+            }
+            Err(Error::Port(problem)) if is_secondary => {
+                tracing::warn!(
+                    "no connection management, and no peers on this host: {}",
+                    Error::Port(problem.clone())
+                );
+                Err(problem)
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(Self { slot: slot.number, mailbox: Some(slot.mailbox), links, switchboard })
+    }
+}
+
+/// The `shm` link to the other endpoints of the network namespace, who else are reached by `udp`.
+fn join_neighbours(port: &Port, slot: u8, config: &Config, mtu: Mtu) -> Option<ShmLink> {
+    shm::stay_out(port.memory.as_fd(), slot);
+    if !config.is_link_open() {
+        return None;
+    }
+    let link = Member::of_namespace(port.memory.as_fd(), slot).and_then(|member| {
+        ShmLink::open(member, config, mtu).map_err(|error| format!("needs a socket: {error}"))
+    });
+    let explain =
+        |problem| tracing::info!("using udp within this host, because its shared memory {problem}");
+    link.map_err(explain).ok()
+}
+
+fn manager(slot: u8, mtu: Mtu) -> Result<Manager> {
     let [high, low] = raw::random()?.map(u64::from);
-    let manager = Manager::new(slot.number, setup.mtu, high << 32 | low);
-    Ok((link, Switchboard::new(port, common, Connections::new(manager, courier))))
+    Ok(Manager::new(slot, mtu, high << 32 | low))
 }

@@ -6,13 +6,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyrdma_protocol::roce::{Completion, CqId};
-use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
 use super::{Awaited, Engine, background, exit, now};
 use crate::fork::Origin;
-use crate::host::{self, Interface, Netlink};
-use crate::link::Route;
+use crate::host::{Interface, Netlink};
 use crate::lock::FairLock;
 use crate::{Config, Error, LinkKind, Result};
 use anyrdma_protocol::memory::Regions;
@@ -30,10 +28,10 @@ pub(crate) struct Runtime {
     pub(crate) mtu: Mtu,
     pub(crate) origin: Origin,
     /// The link to other hosts.
-    link: LinkKind,
+    pub(super) link: LinkKind,
     engine: Arc<FairLock<Engine>>,
     /// Apart from the engine, so that waiting for ARP holds up no traffic.
-    netlink: Mutex<Netlink>,
+    pub(super) netlink: Mutex<Netlink>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -41,7 +39,7 @@ impl Runtime {
     pub(crate) fn open(config: &Config, peer: Option<IpAddr>) -> Result<Self> {
         config.check()?;
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
-        let interface = Interface::select(&mut netlink, config.iface.as_deref(), peer)?;
+        let interface = Interface::for_endpoint(&mut netlink, config, peer)?;
         let mtu = interface.path_mtu(config.mtu)?;
         let (engine, poll) = Engine::open(&interface, config, mtu)?;
         let (link, engine) = (engine.links.kinds()[0], Arc::new(FairLock::new(engine)));
@@ -99,7 +97,7 @@ impl Runtime {
     }
 
     #[inline]
-    fn assert_ours(&self) {
+    pub(super) fn assert_ours(&self) {
         assert!(!self.origin.is_ancestor(), "a forked child must open an endpoint of its own");
     }
 
@@ -114,56 +112,6 @@ impl Runtime {
             engine.watch.summon();
         });
         outcome.recv().ok()
-    }
-
-    /// The addresses that packets to `peer` carry, ours first. The kernel has a route for them.
-    pub(crate) fn hosts_toward(
-        &self,
-        source: Option<IpAddr>,
-        peer: IpAddr,
-    ) -> Result<(IpAddr, IpAddr)> {
-        self.assert_ours();
-        let hosts = host::hosts_toward(&self.netlink, &self.interface, source, peer)?;
-        host::is_local(&self.netlink, &self.interface, hosts, self.mtu).map(|_| hosts)
-    }
-
-    /// Asks the kernel for the way from `source` to `peer`.
-    fn way(&self, (source, peer): (IpAddr, IpAddr), mtu: Mtu) -> Result<(LinkKind, Envelope)> {
-        self.assert_ours();
-        let envelope = |macs: ([u8; 6], [u8; 6])| {
-            let problem =
-                || format!("this end uses {source}; give both ends addresses of one IP version");
-            Envelope::new((macs.0, source), (macs.1, peer))
-                .ok_or_else(|| Error::unreachable(peer, problem()))
-        };
-        let for_socket = envelope(Default::default())?;
-        // XDP never sees what a host sends to itself.
-        if host::is_local(&self.netlink, &self.interface, (source, peer), mtu)?
-            || self.link == LinkKind::Udp
-        {
-            return self.with(|engine| match &engine.switchboard {
-                Ok(_) => Ok((LinkKind::Udp, for_socket)),
-                Err(problem) => Err(Error::Port(problem.clone())),
-            });
-        }
-        let mac = host::next_hop(&self.netlink, &self.interface, source, peer, mtu)?;
-        Ok((self.link, envelope((self.interface.mac, mac))?))
-    }
-
-    /// Finds the way, and records it for RoCE.
-    pub(crate) fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<Route> {
-        let (link, envelope) = self.way((source, peer), mtu)?;
-        self.with(|engine| engine.links.set_route(link, envelope))
-    }
-
-    pub(crate) fn ub_route(&self, hosts: (IpAddr, IpAddr), mtu: Mtu) -> Result<ub::Route> {
-        let (link, envelope) = self.way(hosts, mtu)?;
-        self.check_tags(link)?;
-        self.with(|engine| engine.links.ub_route(link, envelope)).ok_or(Error::UbPort)
-    }
-
-    fn check_tags(&self, link: LinkKind) -> Result<()> {
-        if link == LinkKind::Udp { self.config.check_for_udp() } else { Ok(()) }
     }
 
     /// Starts Unified Bus unless it runs, and returns its EID and its MTU.
@@ -191,7 +139,7 @@ impl Runtime {
                 return Err(Error::UbPort);
             }
             if engine.ub.is_none() {
-                engine.ub = Some(ub::Device::new(engine.slot.number, secret, settings)?);
+                engine.ub = Some(ub::Device::new(engine.links.intake.slot, secret, settings)?);
                 // Its socket may have filled up unread, and would then never signal again.
                 engine.watch.summon();
             }

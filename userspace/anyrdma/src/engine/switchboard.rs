@@ -3,6 +3,8 @@
 //! Every process reads the port's common socket, where queue pair 1 is. A request belongs to
 //! whoever has claimed its port, and any other message to the slot in its connection's ID. If no
 //! such process exists, the reader answers. Only the background thread runs this.
+//!
+//! In a named memory the sender finds the recipient by the same rules, and if none exists, answers itself.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -20,10 +22,10 @@ use rustc_hash::FxHashMap;
 use rustix::net::RecvFlags;
 
 use super::connections::Connections;
-use crate::link::udp::Receiver;
+use crate::link::udp::{Courier, Receiver};
 use crate::link::{Links, MAX_FRAME, RECEIVE_BATCH};
+use crate::share::Port;
 use crate::share::name::{self, Mailbox, Name};
-use crate::share::{Port, Slot};
 
 /// A mailbox may hold as few as ten letters, so those for a busy process wait here.
 const MAX_WAITING: usize = 4096;
@@ -34,8 +36,8 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
 const LISTENER_GRACE: (Duration, usize) = (Duration::from_millis(200), 64);
 
 pub(crate) struct Switchboard {
-    port: Port,
-    common: Receiver,
+    /// With the reader of its common socket. An endpoint on a named memory has no share in it.
+    port: Option<(Port, Receiver)>,
     /// The ports of connection management that this endpoint has.
     pub(crate) claims: FxHashMap<Name, Mailbox>,
     pub(crate) connections: Connections,
@@ -44,30 +46,33 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(super) fn new(port: Port, common: Receiver, connections: Connections) -> Self {
-        Self { port, common, claims: FxHashMap::default(), connections, waiting: VecDeque::new() }
+    pub(super) fn new(port: Option<(Port, Receiver)>, connections: Connections) -> Self {
+        Self { port, claims: FxHashMap::default(), connections, waiting: VecDeque::new() }
     }
 
-    pub(super) fn descriptors(&self) -> [RawFd; 2] {
-        [self.common.descriptor(), self.connections.courier.descriptor()]
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let common = self.port.iter().map(|(_, common)| common.descriptor());
+        common.chain(self.connections.courier.as_ref().map(Courier::descriptor))
     }
 
     /// Does a batch of work, and returns when to do the next.
     pub(super) fn run(
         &mut self,
         now: Instant,
-        slot: &Slot,
+        mailbox: Option<&Mailbox>,
         links: &mut Links,
         device: &mut Device,
         mut ub: Option<&mut anyrdma_protocol::ub::Device>,
     ) -> Option<Instant> {
-        let mut has_more = self.common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
-        let mut ours = Vec::new();
-        for mailbox in self.claims.values().chain([&slot.mailbox]) {
-            has_more |= self.read(mailbox, &mut ours);
+        let (mut has_more, mut ours) = (false, Vec::new());
+        if let Some((port, common)) = &mut self.port {
+            has_more = common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
+            for mailbox in self.claims.values().chain(mailbox) {
+                has_more |= Self::read(port, mailbox, &mut ours);
+            }
         }
         self.waiting.extend(links.intake.strays.drain(..).map(|frame| (now, frame)));
-        self.forward(now, slot, links, &mut ours);
+        self.forward(now, mailbox, links, &mut ours);
 
         // A goodbye must not overtake the last data or ACK, which came by another way.
         if !ours.is_empty() {
@@ -79,23 +84,25 @@ impl Switchboard {
         }
         ours.iter().for_each(|frame| self.deliver(now, frame, links, device));
         let connections = &mut self.connections;
-        while let Some((id, peer, cause)) = connections.courier.poll_refusal() {
+        while let Some((id, peer, cause)) =
+            connections.courier.as_ref().and_then(Courier::poll_refusal)
+        {
             connections.manager.handle_refusal(now, id, peer, cause);
         }
-        connections.run(now, &mut links.capture);
+        connections.run(now, links);
         let retry = self.waiting.front().map(|_| now + RETRY_AFTER);
         has_more.then_some(now).or(Instant::earliest(retry, connections.manager.poll_timeout()))
     }
 
     /// Answers newcomers, and collects forwarded frames. Returns whether more may wait.
-    fn read(&self, mailbox: &Mailbox, frames: &mut Vec<Vec<u8>>) -> bool {
+    fn read(port: &Port, mailbox: &Mailbox, frames: &mut Vec<Vec<u8>>) -> bool {
         let mut bytes = [0; MAX_FRAME];
         for _ in 0..RECEIVE_BATCH {
             let Ok(letter) = name::receive(mailbox, &mut bytes, RecvFlags::empty()) else {
                 return false;
             };
             match &bytes[..letter.len] {
-                Port::REQUEST => self.port.offer(mailbox, &letter),
+                Port::REQUEST => port.offer(mailbox, &letter),
                 frame if letter.is_from_our_user() => frames.push(frame.to_vec()),
                 _ => {}
             }
@@ -103,17 +110,27 @@ impl Switchboard {
         true
     }
 
-    fn forward(&mut self, now: Instant, slot: &Slot, links: &mut Links, ours: &mut Vec<Vec<u8>>) {
+    fn forward(
+        &mut self,
+        now: Instant,
+        mailbox: Option<&Mailbox>,
+        links: &mut Links,
+        ours: &mut Vec<Vec<u8>>,
+    ) {
         let mut busy = Vec::new();
         'frames: for (since, frame) in std::mem::take(&mut self.waiting) {
             let names = owners(&frame);
-            let is_ours =
-                |name: &Name| *name == Name::Slot(slot.number) || self.claims.contains_key(name);
-            for &name in names.iter().filter(|_| !names.iter().any(is_ours)) {
+            if mailbox.is_none() && pass_in_memory(&frame, links) {
+                continue;
+            }
+            let own_slot = Name::Slot(links.intake.slot);
+            let is_ours = |name: &Name| *name == own_slot || self.claims.contains_key(name);
+            for &name in &names {
+                let Some(mailbox) = mailbox.filter(|_| !names.iter().any(is_ours)) else { break };
                 let sent = if busy.contains(&name) {
                     Err(ErrorKind::WouldBlock)
                 } else {
-                    slot.mailbox.send_to(name, &frame).map_err(|error| error.kind())
+                    mailbox.send_to(name, &frame).map_err(|error| error.kind())
                 };
                 match sent {
                     Ok(()) => links.counters.forwarded += 1,
@@ -145,10 +162,30 @@ impl Switchboard {
         match (inlet.admits(frame, &datagram), packet.as_ref().ok().and_then(message)) {
             (true, Some(message)) => manager.handle_message(now, hosts, message),
             (true, None) => inlet.deliver(&datagram, packet, true),
+            // It is our own, for an endpoint that has left the named memory.
+            (false, Some(message)) if self.port.is_none() && message.to != 0 => {
+                manager.handle_message(now, hosts, message)
+            }
             (false, Some(message)) => manager.refuse(hosts, &message, Reason::NO_LISTENER),
             (false, None) => {}
         }
     }
+}
+
+/// Sends a frame to the member of the named memory that it is for, if that is alive and is not us.
+pub(super) fn pass_in_memory(frame: &[u8], links: &mut Links) -> bool {
+    let (Some(shm), Ok(datagram)) = (links.shm(), Datagram::parse_ethernet(frame.into())) else {
+        return false;
+    };
+    let recipient = match owners(frame).first() {
+        Some(&Name::Port(space, server)) => {
+            shm.member.listener(datagram.destination, space, server)
+        }
+        Some(&Name::Slot(slot)) => Some(slot).filter(|&slot| shm.member.has_live(slot)),
+        _ => None,
+    };
+    let recipient = recipient.filter(|&slot| slot != shm.member.slot());
+    recipient.map(|slot| shm.pass(slot, frame)).is_some()
 }
 
 fn message(packet: &Packet<'_>) -> Option<Message> {

@@ -51,6 +51,11 @@ impl Watch {
         self.registry.register(&mut SourceFd(&source), DUTY, Interest::READABLE)
     }
 
+    /// For a bell, which rings only while the thread listens.
+    pub(super) fn rung_by(&self, bell: RawFd) -> io::Result<()> {
+        self.registry.register(&mut SourceFd(&bell), ANY, Interest::READABLE)
+    }
+
     /// Wakes the thread now.
     pub(super) fn summon(&self) {
         report(self.waker.wake());

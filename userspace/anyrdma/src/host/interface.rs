@@ -12,7 +12,7 @@ use netlink_packet_route::link::{
 };
 
 use super::{Netlink, ethtool, route};
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
 /// An interface, as it was when it was looked up.
 #[derive(Clone, Debug, Default)]
@@ -35,12 +35,22 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    /// The named interface, or else the one that leads to `peer`, or else the obvious one.
-    pub(crate) fn select(
+    /// The one that the settings choose. On a named memory it only lends the endpoint its addresses.
+    pub(crate) fn for_endpoint(
         netlink: &mut Netlink,
-        name: Option<&str>,
+        config: &Config,
         peer: Option<IpAddr>,
     ) -> Result<Self> {
+        if config.named_memory().is_none() {
+            return Self::select(netlink, config.iface.as_deref(), peer);
+        }
+        let mut lender = Self::select(netlink, config.iface.as_deref(), None)?;
+        lender.addresses.sort_by_key(|ip| (ip.is_ipv6(), is_link_local(*ip), ip.is_loopback()));
+        Ok(Self { mtu: u32::from(u16::MAX), speed: None, ..lender })
+    }
+
+    /// The named interface, or else the one that leads to `peer`, or else the obvious one.
+    fn select(netlink: &mut Netlink, name: Option<&str>, peer: Option<IpAddr>) -> Result<Self> {
         let all = Self::list(netlink)?;
         let chosen = match (name, peer) {
             (Some(name), _) => {
@@ -96,10 +106,31 @@ impl Interface {
     }
 
     /// The address to reach `peer` from, where the kernel has no preference among ours.
-    pub(super) fn address_like(&self, peer: IpAddr) -> Option<IpAddr> {
+    fn address_like(&self, peer: IpAddr) -> Option<IpAddr> {
         let same_version =
             self.addresses.iter().copied().filter(|ours| ours.is_ipv4() == peer.is_ipv4());
         same_version.min_by_key(|&ours| is_link_local(ours) != is_link_local(peer))
+    }
+
+    /// The addresses that packets to `peer` carry, ours first: `source` if it is ours, else `preferred`.
+    pub(crate) fn hosts(
+        &self,
+        source: Option<IpAddr>,
+        preferred: Option<IpAddr>,
+        peer: IpAddr,
+    ) -> Result<(IpAddr, IpAddr)> {
+        let ours = [source, preferred].into_iter().flatten().find(|ip| self.addresses.contains(ip));
+        let ours = ours.or(self.address_like(peer)).filter(|ip| ip.is_ipv4() == peer.is_ipv4());
+        let name = &self.name;
+        let problem =
+            || format!("{name} has no address of that IP version; choose another with --iface");
+        Ok((ours.ok_or_else(|| Error::unreachable(peer, problem()))?, peer))
+    }
+
+    /// What `peer` stands for, if it is loopback or a wildcard: the interface itself.
+    pub(crate) fn own_hosts(&self, peer: IpAddr) -> Option<(IpAddr, IpAddr)> {
+        let own = self.address_like(peer).unwrap_or(self.addresses[0]);
+        (peer.is_loopback() || peer.is_unspecified()).then_some((own, own))
     }
 
     fn problem(&self) -> Option<String> {

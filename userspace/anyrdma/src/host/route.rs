@@ -75,23 +75,11 @@ pub(crate) fn hosts_toward(
     source: Option<IpAddr>,
     peer: IpAddr,
 ) -> Result<(IpAddr, IpAddr)> {
-    let is_ours = |ip: &IpAddr| interface.addresses.contains(ip);
-    if peer.is_loopback() || peer.is_unspecified() {
-        let own = interface.address_like(peer).unwrap_or(interface.addresses[0]);
-        return Ok((own, own));
+    if let Some(hosts) = interface.own_hosts(peer) {
+        return Ok(hosts);
     }
     let scope = Some(interface.index).filter(|_| is_link_local(peer));
-    let preferred = lookup(&mut lock(netlink), peer, None, scope)?.source;
-    let source =
-        source.filter(is_ours).or(preferred.filter(is_ours)).or(interface.address_like(peer));
-    let name = &interface.name;
-    let problem = || {
-        Error::unreachable(
-            peer,
-            format!("{name} has no address of that IP version; choose another with --iface"),
-        )
-    };
-    Ok((source.filter(|source| source.is_ipv4() == peer.is_ipv4()).ok_or_else(problem)?, peer))
+    interface.hosts(source, lookup(&mut lock(netlink), peer, None, scope)?.source, peer)
 }
 
 fn lock(netlink: &Mutex<Netlink>) -> MutexGuard<'_, Netlink> {

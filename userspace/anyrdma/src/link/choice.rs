@@ -28,7 +28,7 @@ pub(crate) fn open_xdp(
         Ok(None)
     };
     match (config.link, is_demanded) {
-        (LinkChoice::Udp, _) => return Ok(None),
+        (LinkChoice::Udp | LinkChoice::Shm, _) => return Ok(None),
         (_, true) if !interface.is_ethernet => {
             return Err(Error::interface(
                 name,

@@ -25,11 +25,23 @@ pub(crate) struct Intake {
     pub(crate) strays: VecDeque<Vec<u8>>,
 }
 
+impl Intake {
+    pub(crate) fn set_aside(&mut self, frame: &[u8], counters: &mut LinkCounters) {
+        if self.strays.len() < MAX_STRAYS && frame.len() <= MAX_FRAME {
+            self.strays.push_back(frame.to_vec());
+        } else {
+            counters.dropped_forwarding += 1;
+        }
+    }
+}
+
 /// Takes one batch of frames.
 pub(crate) struct Inlet<'a> {
     pub(super) now: Instant,
     /// Whether the caller is polling, so that what it leaves now is soon picked up.
     pub(super) will_return: bool,
+    /// Whether `shm` has had traffic of late, whose polls should not pay for a system call.
+    pub(super) is_shm_busy: bool,
     pub(super) device: &'a mut Device,
     pub(super) ub: Option<&'a mut ub::Device>,
     /// The index of the link that delivers.
@@ -58,25 +70,40 @@ impl Inlet<'_> {
     /// Delivers a frame from a socket, whose ICRC has been checked and which may be another's.
     #[inline]
     pub(super) fn reframed(&mut self, frame: &[u8], is_intact: bool) {
-        let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else {
-            return self.counters.dropped_malformed += 1;
-        };
+        match Datagram::parse_ethernet(frame.into()) {
+            Ok(datagram) => self.sort(frame, &datagram, is_intact),
+            Err(_) => self.counters.dropped_malformed += 1,
+        }
+    }
+
+    /// Delivers our own copy of a frame from shared memory, of which nothing has been checked.
+    #[inline]
+    pub(super) fn shared(&mut self, frame: &[u8]) {
+        match &Datagram::parse_ethernet(frame.into()) {
+            Ok(datagram) if datagram.destination_port == roce::PORT => {
+                self.sort(frame, datagram, roce::has_valid_icrc(datagram))
+            }
+            Ok(datagram) if datagram.destination_port == wire::ub::PORT => {
+                self.sort(frame, datagram, wire::ub::has_valid_icrc(datagram))
+            }
+            _ => self.counters.dropped_malformed += 1,
+        }
+    }
+
+    #[inline]
+    fn sort(&mut self, frame: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
         if datagram.destination_port != roce::PORT {
-            return if self.admits(frame, &datagram) {
-                self.deliver_ub(frame, &datagram, is_intact)
+            return if self.admits(frame, datagram) {
+                self.deliver_ub(frame, datagram, is_intact)
             };
         }
-        let packet = Packet::parse(&datagram);
+        let packet = Packet::parse(datagram);
         if is_intact
             && packet.is_ok_and(|packet| packet.header.bth.dest_qp.slot() != self.intake.slot)
         {
-            if self.intake.strays.len() < MAX_STRAYS && frame.len() <= MAX_FRAME {
-                self.intake.strays.push_back(frame.to_vec());
-            } else {
-                self.counters.dropped_forwarding += 1;
-            }
-        } else if self.admits(frame, &datagram) {
-            self.deliver(&datagram, packet, is_intact);
+            self.intake.set_aside(frame, self.counters);
+        } else if self.admits(frame, datagram) {
+            self.deliver(datagram, packet, is_intact);
         }
     }
 
@@ -102,7 +129,7 @@ impl Inlet<'_> {
         }
     }
 
-    /// Whether a frame from a socket is for one of our addresses. If so, it is recorded.
+    /// Whether a frame is for one of our addresses. If so, it is recorded.
     #[inline]
     pub(crate) fn admits(&mut self, frame: &[u8], datagram: &Datagram<'_>) -> bool {
         let is_ours = self.intake.addresses.contains(&datagram.destination);

@@ -2,9 +2,11 @@
 
 mod choice;
 mod inlet;
+pub(crate) mod management;
 mod pacer;
 mod packet;
 mod set;
+pub(crate) mod shm;
 pub(crate) mod udp;
 mod xdp;
 
@@ -24,8 +26,8 @@ pub(crate) use choice::open_xdp;
 pub(crate) use inlet::{Inlet, Intake};
 pub(crate) use pacer::Pacer;
 use packet::{Outline, Packet};
-pub(crate) use set::Links;
 pub use set::Route;
+pub(crate) use set::{Links, Way};
 pub(crate) use xdp::Seat;
 pub use xdp::XdpMode;
 
@@ -37,6 +39,10 @@ pub(crate) const MAX_FRAME: usize = Envelope::MAX_LEN + (Mtu::MAX.bytes() + ub::
 
 pub(crate) trait Link: Send {
     fn kind(&self) -> LinkKind;
+
+    fn as_shm(&mut self) -> Option<&mut shm::ShmLink> {
+        None
+    }
 
     /// The most packets that a peer like us can be sent at once without loss.
     fn max_window(&self) -> u32;
@@ -62,8 +68,13 @@ pub(crate) trait Link: Send {
     /// Passes a batch to `inlet`, and returns its size. From [`RECEIVE_BATCH`] up, more may wait.
     fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize;
 
+    /// Nobody may look again until a descriptor signals. Returns when to do so in any case.
+    fn before_sleep(&mut self) -> Option<Instant> {
+        None
+    }
+
     /// Whether a full packet can be staged.
-    fn has_room(&self) -> bool;
+    fn has_room(&self, toward: &Envelope) -> bool;
 
     /// Builds a packet, choosing its source port and sealing its ICRC. It leaves on the next flush.
     fn stage(
@@ -102,6 +113,8 @@ pub enum LinkKind {
     Xdp(XdpMode),
     /// Ordinary UDP sockets.
     Udp,
+    /// Rings in shared memory.
+    Shm,
 }
 
 impl LinkKind {
@@ -110,6 +123,7 @@ impl LinkKind {
         match self {
             Self::Xdp(_) => "xdp",
             Self::Udp => "udp",
+            Self::Shm => "shm",
         }
     }
 }
@@ -118,7 +132,7 @@ impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Xdp(mode) => write!(f, "xdp in {} mode", mode.name()),
-            Self::Udp => f.write_str("udp"),
+            _ => f.write_str(self.name()),
         }
     }
 }
@@ -140,7 +154,7 @@ anyrdma_protocol::counters! {
         dropped_bad_icrc,
         /// Unified Bus packets that came through XDP before anything here had started Unified Bus.
         dropped_unsupported,
-        /// Packets that we did not send, because the interface has stopped taking any.
+        /// Packets that we did not send, because the interface, or a peer on `shm`, has stopped taking any.
         dropped_link_stalled,
         /// Datagrams, each of up to 64 packets, that the kernel dropped because our socket was full.
         dropped_socket_full,
@@ -153,5 +167,9 @@ anyrdma_protocol::counters! {
         forwarded,
         /// Packets dropped because too many waited to be passed on.
         dropped_forwarding,
+        /// Packets that we did not send, because no endpoint in the shared memory has their slot.
+        dropped_no_peer,
+        /// Times that a ring in shared memory held nonsense, and all that waited in it was skipped.
+        shm_damaged,
     }
 }

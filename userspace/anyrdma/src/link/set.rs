@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
@@ -11,12 +12,15 @@ use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 
+use super::shm::{Member, ShmLink};
 use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode};
 use crate::Result;
 use crate::capture::Capture;
 
 /// Routes are kept for good, since posted datagrams may outlive their destination's handle.
 const MAX_ROUTES: u32 = 1 << 20;
+/// `shm` counts as busy for this long after a packet.
+const SHM_BUSY: Duration = Duration::from_millis(100);
 
 /// The way to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,17 +34,34 @@ pub struct Route {
     pub spread: Spread,
 }
 
+/// What a route is made of.
+pub(crate) struct Way {
+    pub(crate) link: LinkKind,
+    pub(crate) envelope: Envelope,
+    /// For datagrams to this host: each takes `shm` instead, if its recipient does.
+    pub(crate) prefers_shm: bool,
+}
+
 struct Entry {
     link: usize,
     envelope: Envelope,
+    prefers_shm: bool,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    addresses: (IpAddr, IpAddr),
+    /// On `shm`, each endpoint at an address has a route of its own.
+    endpoint: Option<[u8; 6]>,
+    prefers_shm: bool,
 }
 
 pub(crate) struct Links {
-    /// In order of preference.
+    /// The one to other hosts is the first, and `shm` the last.
     links: Vec<Box<dyn Link>>,
     routes: Vec<Entry>,
-    /// By source and peer address.
-    route_ids: FxHashMap<(IpAddr, IpAddr), RouteId>,
+    route_ids: FxHashMap<Key, RouteId>,
+    shm_busy_until: Instant,
     pub(crate) counters: LinkCounters,
     pub(crate) intake: Intake,
     pub(crate) capture: Capture,
@@ -53,6 +74,7 @@ impl Links {
             links,
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
+            shm_busy_until: Instant::ZERO,
             counters: LinkCounters::default(),
             intake,
             capture,
@@ -64,10 +86,20 @@ impl Links {
         self.links.iter().position(|link| link.kind() == kind).unwrap_or(0)
     }
 
+    #[inline]
+    pub(crate) fn shm(&mut self) -> Option<&mut ShmLink> {
+        self.links.last_mut()?.as_shm()
+    }
+
+    /// Our place in the named memory, if that is the only link.
+    pub(crate) fn named_memory(&mut self) -> Option<&mut Member> {
+        Some(&mut self.links[0].as_shm()?.member)
+    }
+
     /// `None` if the link cannot carry Unified Bus.
-    pub(crate) fn ub_route(&self, kind: LinkKind, envelope: Envelope) -> Option<ub::Route> {
-        self.carries_ub(kind)
-            .then_some(ub::Route { link: self.intake.links[self.index_of(kind)], envelope })
+    pub(crate) fn ub_route(&self, Way { link, envelope, .. }: Way) -> Option<ub::Route> {
+        self.carries_ub(link)
+            .then_some(ub::Route { link: self.intake.links[self.index_of(link)], envelope })
     }
 
     pub(crate) fn carries_ub(&self, kind: LinkKind) -> bool {
@@ -79,11 +111,13 @@ impl Links {
     }
 
     /// Adds the route between two addresses, or renews it for all who use it.
-    pub(crate) fn set_route(&mut self, kind: LinkKind, envelope: Envelope) -> Result<Route> {
-        let link = self.index_of(kind);
-        let (addresses, max_window) = (envelope.addresses(), self.links[link].max_window());
-        let (route, spread) = (Entry { link, envelope }, self.links[link].spread());
-        if let Some(&id) = self.route_ids.get(&addresses) {
+    pub(crate) fn set_route(&mut self, Way { link, envelope, prefers_shm }: Way) -> Result<Route> {
+        let endpoint = (link == LinkKind::Shm).then(|| envelope.destination_mac());
+        let key = Key { addresses: envelope.addresses(), endpoint, prefers_shm };
+        let link = self.index_of(link);
+        let (max_window, spread) = (self.links[link].max_window(), self.links[link].spread());
+        let route = Entry { link, envelope, prefers_shm };
+        if let Some(&id) = self.route_ids.get(&key) {
             self.routes[id.0 as usize] = route;
             return Ok(Route { id, max_window, spread });
         }
@@ -97,7 +131,7 @@ impl Links {
             .into());
         }
         self.routes.push(route);
-        self.route_ids.insert(addresses, id);
+        self.route_ids.insert(key, id);
         Ok(Route { id, max_window, spread })
     }
 
@@ -143,19 +177,42 @@ impl Links {
         ub: Option<&mut ub::Device>,
         will_return: bool,
     ) -> usize {
-        let Self { links, intake, capture, counters, .. } = self;
-        let mut inlet = Inlet { now, will_return, device, ub, link: 0, intake, capture, counters };
+        let Self { links, intake, capture, counters, shm_busy_until, .. } = self;
+        let is_shm_busy = now < *shm_busy_until;
+        let mut inlet =
+            Inlet { now, will_return, is_shm_busy, device, ub, link: 0, intake, capture, counters };
         let each = links.iter_mut().zip(0..).map(|(link, index)| {
             inlet.link = index;
-            link.receive(&mut inlet)
+            let count = link.receive(&mut inlet);
+            if count > 0 && link.kind() == LinkKind::Shm {
+                *shm_busy_until = now + SHM_BUSY;
+            }
+            count
         });
         each.sum()
+    }
+
+    /// See [`Link::before_sleep`].
+    #[inline]
+    pub(crate) fn before_sleep(&mut self) -> Option<Instant> {
+        self.links.iter_mut().filter_map(|link| link.before_sleep()).min()
     }
 
     /// For RoCE frames that do not come through a link.
     pub(crate) fn inlet<'a>(&'a mut self, now: Instant, device: &'a mut Device) -> Inlet<'a> {
         let Self { intake, capture, counters, .. } = self;
-        Inlet { now, will_return: false, device, ub: None, link: 0, intake, capture, counters }
+        let (will_return, is_shm_busy) = (false, false);
+        Inlet {
+            now,
+            will_return,
+            is_shm_busy,
+            device,
+            ub: None,
+            link: 0,
+            intake,
+            capture,
+            counters,
+        }
     }
 
     #[inline]
@@ -172,21 +229,30 @@ impl Links {
 impl Outlet for Links {
     #[inline]
     fn has_room(&mut self, route: RouteId) -> bool {
-        self.links[self.routes[route.0 as usize].link].has_room()
+        let Entry { link, envelope, prefers_shm } = &self.routes[route.0 as usize];
+        self.links[*link].has_room(envelope)
+            && (!prefers_shm || self.links.last().is_some_and(|shm| shm.has_room(envelope)))
     }
 
     #[inline]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let route = &self.routes[packet.route.0 as usize];
         charge(&mut self.pacer, &route.envelope, Packet::Roce(packet));
-        self.links[route.link].stage(&route.envelope, Packet::Roce(packet), &mut self.capture)
+        let last = self.links.len() - 1;
+        let is_member = |shm: &mut ShmLink| shm.member.knows(packet.header.bth.dest_qp.slot());
+        let takes_shm = route.prefers_shm && self.links[last].as_shm().is_some_and(is_member);
+        self.links[if takes_shm { last } else { route.link }].stage(
+            &route.envelope,
+            Packet::Roce(packet),
+            &mut self.capture,
+        )
     }
 }
 
 impl ub::Outlet for Links {
     #[inline]
     fn has_room(&mut self, route: &ub::Route) -> bool {
-        self.links[usize::from(route.link.id)].has_room()
+        self.links[usize::from(route.link.id)].has_room(&route.envelope)
     }
 
     #[inline]

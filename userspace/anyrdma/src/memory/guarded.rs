@@ -44,6 +44,10 @@ global_asm!(
     "    mov byte ptr [rdi], sil",
     "    xor edx, edx",
     "    ret",
+    "anyrdma_label anyrdma_load",
+    "    mov rax, qword ptr [rdi]",
+    "    xor edx, edx",
+    "    ret",
     "anyrdma_label anyrdma_store",
     "    mov qword ptr [rdi], rsi",
     "    xor edx, edx",
@@ -67,6 +71,7 @@ global_asm!(
 unsafe extern "C" {
     fn anyrdma_copy(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_store_byte(to: *mut u8, byte: u8) -> Outcome;
+    fn anyrdma_load(from: *const u64) -> Outcome;
     fn anyrdma_store(to: *mut u64, value: u64) -> Outcome;
     fn anyrdma_fetch_add(word: *mut u64, addend: u64) -> Outcome;
     fn anyrdma_compare_swap(word: *mut u64, expected: u64, new: u64) -> Outcome;
@@ -93,6 +98,13 @@ pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
     unsafe { anyrdma_store_byte(to, byte) }.result().map(drop)
 }
 
+#[inline]
+pub(super) unsafe fn load(from: *const u64) -> Result<u64, Fault> {
+    // SAFETY: see `copy`.
+    unsafe { anyrdma_load(from) }.result()
+}
+
+#[inline]
 pub(super) unsafe fn store(to: *mut u64, value: u64) -> Result<(), Fault> {
     // SAFETY: see `copy`.
     unsafe { anyrdma_store(to, value) }.result().map(drop)

@@ -1,14 +1,16 @@
-//! The only code that touches registered memory by address.
+//! The only code that touches registered or shared memory by address.
 
 #[cfg_attr(not(target_arch = "x86_64"), path = "unguarded.rs")]
 mod guarded;
 pub(crate) mod mappings;
+mod shared;
 
 use std::ptr;
 
 use anyrdma_protocol::memory::{Atomic, Fault, Memory};
 
 pub(crate) use guarded::catch_faults;
+pub(crate) use shared::SharedMemory;
 
 /// This process's memory.
 ///

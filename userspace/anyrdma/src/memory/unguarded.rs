@@ -19,6 +19,12 @@ pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
     Ok(())
 }
 
+#[inline]
+pub(super) unsafe fn load(from: *const u64) -> Result<u64, Fault> {
+    // SAFETY: see `copy`.
+    Ok(unsafe { AtomicU64::from_ptr(from.cast_mut()) }.load(Ordering::Acquire))
+}
+
 pub(super) unsafe fn store(to: *mut u64, value: u64) -> Result<(), Fault> {
     // SAFETY: see `copy`.
     unsafe { AtomicU64::from_ptr(to) }.store(value, Ordering::Release);

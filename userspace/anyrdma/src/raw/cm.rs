@@ -66,11 +66,8 @@ impl Port {
             let claimed = claimed.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()));
             if let Some(claims) = claimed.map_err(Error::system(format!("claim {address}")))? {
                 let names = claims.iter().map(|claim| claim.0).collect();
-                handle.with(|engine| {
-                    claims.iter().try_for_each(|claim| engine.watch_claim(&claim.1))?;
-                    engine.manage(|board, _| board.claims.extend(claims))
-                })?;
-                return Ok(Self { handle, space, address, names });
+                let port = Self { handle, space, address, names };
+                return port.handle.with(|engine| engine.open_ports(claims)).map(|()| port);
             }
         }
         Err(Error::AddressInUse(address))
@@ -180,11 +177,7 @@ impl Connection {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        self.handle.release(|engine| {
-            drop(
-                engine.manage(|board, _| board.claims.retain(|name, _| !self.names.contains(name))),
-            )
-        });
+        self.handle.release(|engine| engine.close_ports(&self.names));
     }
 }
 

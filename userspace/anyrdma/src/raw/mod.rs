@@ -107,9 +107,15 @@ impl Raw {
         self.0.0.with(|engine| engine.hand_over());
     }
 
-    /// The way from one of our addresses to `peer`. On `xdp` it may take three seconds to fail.
+    /// The way from one of our addresses to any queue pair at `peer`, as datagrams need it. On `xdp`
+    /// it may take three seconds to fail.
     pub fn route(&self, source: IpAddr, peer: IpAddr, mtu: Mtu) -> Result<Route> {
-        self.0.0.route(source, peer, mtu)
+        self.0.0.route((source, peer), None, mtu)
+    }
+
+    /// Like [`route`](Self::route), to one queue pair. That tells which link reaches it, and so the window.
+    pub fn route_to(&self, source: IpAddr, (peer, qpn): (IpAddr, Qpn), mtu: Mtu) -> Result<Route> {
+        self.0.0.route((source, peer), Some(qpn), mtu)
     }
 
     /// The addresses that packets to `peer` carry, ours first. A `source` that is not the
@@ -159,7 +165,7 @@ impl Survey {
     pub fn of(config: &Config) -> Result<Self> {
         config.check()?;
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
-        let interface = Interface::select(&mut netlink, config.iface.as_deref(), None)?;
+        let interface = Interface::for_endpoint(&mut netlink, config, None)?;
         let mtu = interface.path_mtu(config.mtu)?;
         let Interface { name, index, mac, addresses, .. } = interface;
         Ok(Self { name, index, mac, addresses, mtu })

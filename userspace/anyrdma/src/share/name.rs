@@ -22,6 +22,8 @@ pub(crate) enum Name {
     Slot(u8),
     /// The right to change the UDP port's sockets.
     Joining,
+    /// What wakes the holder of a slot for a frame in shared memory.
+    Bell(u8),
     /// The AF_XDP queues of the interface with this index.
     Queues(u32),
     /// A port of connection management. Each wildcard stands for its own IP version only.
@@ -47,6 +49,7 @@ impl Name {
     pub(crate) fn address(self) -> io::Result<SocketAddrUnix> {
         let text = match self {
             Self::Slot(slot) => format!("slot/{slot}"),
+            Self::Bell(slot) => format!("bell/{slot}"),
             Self::Joining => "joining".to_owned(),
             Self::Queues(interface) => format!("queues/{interface}"),
             Self::Port(PortSpace(space), address) => format!("port/{space:x}/{address}"),
@@ -117,14 +120,14 @@ pub(crate) fn wildcard_like(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(any, address.port())
 }
 
-/// Sends up to two descriptors along.
+/// Sends up to three descriptors along.
 pub(crate) fn send(
     socket: impl AsFd,
     to: Option<&SocketAddrAny>,
     bytes: &[u8],
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(descriptors));
@@ -139,7 +142,7 @@ pub(crate) fn send(
 
 /// Never waits.
 pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8], flags: RecvFlags) -> io::Result<Letter> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2), ScmCredentials(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3), ScmCredentials(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let mut no_forks = fork::hold_off();

@@ -18,6 +18,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 use super::Slot;
 use super::name::{self, Letter, Mailbox, Name};
 use crate::fork::{self, Private};
+use crate::link::shm;
 use crate::link::udp::{Socket, set_option};
 use crate::{Error, Result};
 
@@ -29,6 +30,8 @@ const PAUSE: Duration = Duration::from_millis(5);
 pub(crate) struct Port {
     /// The end to put sockets in, and the end where they lie.
     vault: [Private; 2],
+    /// The memory of the `shm` link between the members, which is passed on with the vault.
+    pub(crate) memory: Private,
 }
 
 /// An endpoint's share.
@@ -88,8 +91,8 @@ impl Port {
                     "is in use by the anyrdma processes of user {user}, and only one user can have it; run as that user, wait until they end, or use another network namespace"
                 )));
             }
-            if let Ok(vault) = letter.descriptors.try_into() {
-                return Ok(Attempt::Joined(Self { vault }));
+            if let Ok([inlet, store, memory]) = <[_; 3]>::try_from(letter.descriptors) {
+                return Ok(Attempt::Joined(Self { vault: [inlet, store], memory }));
             }
         }
         // A socket that does not share can bind only if no group is left, not even a dying one.
@@ -111,10 +114,11 @@ impl Port {
 
     fn found() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let memory = shm::unnamed()?;
         let mut no_forks = fork::hold_off();
         let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         net::sockopt::set_socket_send_buffer_size(&ends.0, 1 << 20)?;
-        Ok(Self { vault: <[_; 2]>::from(ends).map(|end| no_forks.adopt(end)) })
+        Ok(Self { vault: <[_; 2]>::from(ends).map(|end| no_forks.adopt(end)), memory })
     }
 
     /// Adds the sockets that the groups lack up to `slot`, and returns that one's share.
@@ -159,8 +163,8 @@ impl Port {
 
     /// Answers a newcomer's request. Another user learns only who we are.
     pub(crate) fn offer(&self, mailbox: &Mailbox, request: &Letter) {
-        let vault = self.vault.each_ref().map(AsFd::as_fd);
-        let share = if request.is_from_our_user() { &vault[..] } else { &[] };
+        let all = [&self.vault[0], &self.vault[1], &self.memory].map(AsFd::as_fd);
+        let share = if request.is_from_our_user() { &all[..] } else { &[] };
         // If this fails, the newcomer asks again.
         let _ = mailbox.send(request.sender.as_ref(), &[0], share);
     }

@@ -52,7 +52,8 @@ pub(super) fn copy(
     let (file, before) =
         open(&args.source).with_context(|| format!("cannot copy {:?}", args.source))?;
     let (size, endpoint) = (before.len(), Endpoint::open_toward(config, to.peer)?);
-    let stream = &tcp::dial(SocketAddr::new(to.peer, args.port), "cp")?;
+    let stream =
+        &tcp::dial(SocketAddr::new(to.peer, args.port), config.named_memory().as_deref(), "cp")?;
     let name = to.name.as_os_str().as_bytes().to_vec();
     let failure = || format!("could not copy to {:?} on {}", to.name, to.peer);
     let kept = offer(stream, &Offer { name, size, mode: before.mode(), force: args.force })

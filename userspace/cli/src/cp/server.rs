@@ -35,11 +35,11 @@ pub(super) fn serve(config: &Config, directory: &Path, args: &Args, json: bool) 
         Usage(format!("cannot serve {directory:?}: {error}; give a directory that exists, or to copy a file named serve, write ./serve"))
     })?;
     let endpoint = Endpoint::open(config)?;
-    let listener = &tcp::listen(&endpoint, args.port)?;
+    let listener = &tcp::listen(&endpoint, config.named_memory().as_deref(), args.port)?;
     let server = &Server { config, endpoints: Mutex::new(vec![endpoint]), store, json };
     let work = move || loop {
         match listener.accept() {
-            Ok((stream, from)) => server.attend(&stream, from.ip().to_canonical()),
+            Ok((stream, from)) => server.attend(&stream, from),
             Err(error) => {
                 tracing::warn!("could not accept a client: {error}");
                 thread::sleep(Duration::from_secs(1));
@@ -85,8 +85,9 @@ impl Server<'_> {
     }
 
     /// Unless an interface was named, the client's choice of address decides, such as 127.0.0.1.
-    fn endpoint(&self, dialled: IpAddr) -> Result<Endpoint> {
+    fn endpoint(&self, dialled: Option<IpAddr>) -> Result<Endpoint> {
         let mut endpoints = self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let dialled = dialled.unwrap_or(endpoints[0].addresses()[0]);
         let suits = |endpoint: &&Endpoint| {
             self.config.iface.is_some() || endpoint.addresses().contains(&dialled)
         };
@@ -102,7 +103,7 @@ impl Server<'_> {
 
     fn receive(&self, stream: &TcpStream, offer: &Offer) -> Result<()> {
         let begin = || {
-            let endpoint = self.endpoint(stream.local_addr()?.ip().to_canonical())?;
+            let endpoint = self.endpoint(tcp::local_ip(stream))?;
             let arrival = self.store.begin(offer)?;
             anyhow::Ok((endpoint, arrival.kept()?, arrival))
         };

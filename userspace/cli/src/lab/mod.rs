@@ -7,11 +7,11 @@ mod standing;
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use anyrdma::Config;
 use anyrdma_lab::{Choices, LiveOptions, Plugins, Scenario};
 
-use crate::output;
+use crate::{Usage, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -88,6 +88,12 @@ impl Common {
         let mut options = LiveOptions::default();
         options.config = Config::load(self.config.as_deref())?;
         self.link.iter().try_for_each(|link| options.config.set("link", link))?;
+        if options.config.named_memory().is_some() {
+            bail!(Usage(
+                "the lab measures a network, which shm would bypass; use --link xdp or udp"
+                    .to_owned()
+            ));
+        }
         options.config.capture = self.capture.clone().or(options.config.capture);
         (options.scale, options.capture) = (self.scale, options.config.capture.clone());
         Ok(options)

@@ -57,7 +57,7 @@ struct Client<'a, C> {
 impl<'a, C: Connection> Client<'a, C> {
     fn connect(endpoint: &Endpoint, control: &'a Control, plan: Plan) -> Result<Self> {
         let domain = endpoint.domain();
-        let mut connection = C::open(endpoint, &domain, &plan, control.local_ip()?)?;
+        let mut connection = C::open(endpoint, &domain, &plan, control.local_ip(endpoint))?;
         control.send(&Message::Hello { plan, address: connection.address() })?;
         let Message::Ready { address, region } = control.receive(plan.patience())? else {
             return Err(control.confused());

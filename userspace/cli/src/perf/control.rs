@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use anyrdma::Endpoint;
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
@@ -68,8 +69,9 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn local_ip(&self) -> Result<IpAddr> {
-        Ok(self.stream.local_addr()?.ip().to_canonical())
+    /// The address that the stream uses here, or else the endpoint's first.
+    pub(super) fn local_ip(&self, endpoint: &Endpoint) -> IpAddr {
+        tcp::local_ip(&self.stream).unwrap_or(endpoint.addresses()[0])
     }
 
     pub(super) fn send(&self, message: &Message) -> Result<()> {

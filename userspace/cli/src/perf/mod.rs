@@ -123,7 +123,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let endpoint = Endpoint::open_toward(&config, peer)?;
     let report = measure(
         &endpoint,
-        tcp::dial(SocketAddr::new(peer, args.port), "perf")?,
+        tcp::dial(SocketAddr::new(peer, args.port), config.named_memory().as_deref(), "perf")?,
         &plan,
         run.seconds,
     )?;
@@ -146,20 +146,20 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
 
 fn serve(config: &Config, port: u16, json: bool) -> Result<()> {
     let mut endpoint = Endpoint::open(config)?;
-    let listener = tcp::listen(&endpoint, port)?;
+    let listener = tcp::listen(&endpoint, config.named_memory().as_deref(), port)?;
     let session = loop {
         let (stream, from) = listener.accept().context("could not accept a client")?;
         match Session::greet(stream) {
             Ok(session) => break session,
             // A port scan or a health check must not use up the one client.
             Err(error) => {
-                tracing::warn!("ignoring a connection from {}: {error:#}", from.ip().to_canonical())
+                tracing::warn!("ignoring a connection from {from}: {error:#}")
             }
         }
     };
     drop(listener);
     // Unless an interface was named, the client's choice of address decides, such as 127.0.0.1.
-    let dialled = session.local_ip()?;
+    let dialled = session.local_ip(&endpoint);
     if config.iface.is_none() && !endpoint.addresses().contains(&dialled) {
         drop(endpoint);
         endpoint = session.report(Endpoint::open_toward(config, dialled))?;

@@ -38,8 +38,8 @@ impl Session {
     }
 
     /// The address that the client dialled.
-    pub(crate) fn local_ip(&self) -> Result<IpAddr> {
-        self.control.local_ip()
+    pub(crate) fn local_ip(&self, endpoint: &Endpoint) -> IpAddr {
+        self.control.local_ip(endpoint)
     }
 
     /// Tells the client of a failure too.
@@ -83,7 +83,7 @@ impl<'a, C: Connection> Server<'a, C> {
             Operation::Atomic => Access::REMOTE_ATOMIC,
             Operation::Send => Access::LOCAL_WRITE,
         };
-        let mut connection = C::open(endpoint, &domain, plan, control.local_ip()?)?;
+        let mut connection = C::open(endpoint, &domain, plan, control.local_ip(endpoint))?;
         let (memory, region) =
             connection.expose(domain.region(plan.bytes(plan.slots()), access)?)?;
         connection.connect(address, None)?;

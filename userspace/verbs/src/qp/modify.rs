@@ -80,8 +80,9 @@ fn receive_settings(qp: &Qp, set: &ibv_qp_attr, port_mtu: Mtu) -> Result<Receive
     let mut settings = ReceiveSettings::new(None, port_mtu, Psn::new(set.rq_psn));
     if qp.service != Service::Ud {
         settings.mtu = Mtu::from_code(set.path_mtu).unwrap_or(port_mtu);
-        let (route, ip) = address::resolve(&qp.domain.context.nic, &set.ah_attr, settings.mtu)?;
-        settings.peer = Some(Peer { route: route.id, ip, qpn: Qpn::new(set.dest_qp_num) });
+        let (nic, qpn) = (&qp.domain.context.nic, Qpn::new(set.dest_qp_num));
+        let (route, ip) = address::resolve(nic, &set.ah_attr, Some(qpn), settings.mtu)?;
+        settings.peer = Some(Peer { route: route.id, ip, qpn });
         (settings.max_window, settings.spread) = (Some(route.max_window), route.spread);
         settings.max_reads = reads(set.max_dest_rd_atomic);
         settings.traffic_class = set.ah_attr.grh.traffic_class;

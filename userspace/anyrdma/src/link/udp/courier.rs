@@ -1,25 +1,18 @@
 //! Sends the messages of connection management, and learns why they do not arrive.
 //!
-//! They always take a socket. So answering a stranger needs no neighbour lookup, and ICMP errors
+//! On a network they always take a socket. So answering a stranger needs no neighbour lookup, and ICMP errors
 //! come back to us.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::roce::cm::{Cause, Datagram, Id, Message};
-use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::{Bth, Outgoing};
-use anyrdma_protocol::wire::{ChunksMut, cm};
 use rustix::io::Errno;
 
 use super::socket::{Headers, Socket};
 use crate::capture::Capture;
-
-/// The BTH and the DETH.
-const HEADERS_LEN: usize = Bth::LEN + 8;
-const PACKET_LEN: usize = HEADERS_LEN + cm::LEN + 4;
+use crate::link::management::{self, HEADERS_LEN, PACKET_LEN};
 
 pub(crate) struct Courier {
     socket: Socket,
@@ -42,22 +35,12 @@ impl Courier {
     /// Fails only if sending again would be in vain.
     pub(crate) fn send(&self, datagram: &Datagram, capture: &mut Capture) -> Result<(), Cause> {
         let (source, destination) = datagram.hosts;
-        let envelope =
-            Envelope::new(([0; 6], source), ([0; 6], destination)).ok_or(Cause::NoRoute)?;
-        let mut buffer = [0; Envelope::MAX_LEN + PACKET_LEN];
-        let frame = &mut buffer[..envelope.header_len() + PACKET_LEN];
-        let marking = Marking { source_port: self.port, traffic_class: 0 };
-        let outgoing = Outgoing::new(&envelope, &datagram.header, cm::LEN);
-        let Ok(()) = outgoing.emit(&mut ChunksMut::from(&mut *frame), marking, |payload| {
-            payload.copy_from_slice(&datagram.payload);
-            Ok::<_, Infallible>(())
-        });
-        capture.record((&*frame).into());
+        let frame = management::frame(datagram, self.port, capture)?;
         let headers =
             Headers { source, destination, traffic_class: 0, hop_limit: 0, segment: PACKET_LEN };
         let send = || {
             self.socket.send(
-                &frame[envelope.header_len()..],
+                &frame[frame.len() - PACKET_LEN..],
                 &headers,
                 (anyrdma_protocol::wire::roce::PORT, self.scope),
             )

@@ -27,7 +27,7 @@ pub(crate) use socket::{Socket, set_option};
 
 /// A larger window adds only delay, at the speeds that sockets reach.
 const MAX_WINDOW_BYTES: u32 = 1 << 20;
-/// Beside `xdp` or another socket, one that has had no traffic for the first time is read once per the second.
+/// Beside `xdp`, a busy `shm` or another socket, one that has had no traffic for the first time is read once per the second.
 const QUIET: (Duration, Duration) = (Duration::from_millis(100), Duration::from_micros(100));
 
 pub(crate) struct UdpLink {
@@ -152,11 +152,11 @@ impl Link for UdpLink {
 
     fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
         let ub = self.ub.as_mut().filter(|_| inlet.ub.is_some());
-        self.roce.receive(inlet, self.is_secondary || ub.is_some())
+        self.roce.receive(inlet, self.is_secondary || inlet.is_shm_busy || ub.is_some())
             + ub.map_or(0, |ub| ub.receive(inlet, true))
     }
 
-    fn has_room(&self) -> bool {
+    fn has_room(&self, _: &Envelope) -> bool {
         self.transmitter.has_room()
     }
 

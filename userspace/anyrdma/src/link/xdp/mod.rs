@@ -101,7 +101,7 @@ impl Link for XdpLink {
         self.receivers.iter_mut().map(|receiver| receiver.receive(|frame| inlet.frame(frame))).sum()
     }
 
-    fn has_room(&self) -> bool {
+    fn has_room(&self, _: &Envelope) -> bool {
         self.transmitter.has_room()
     }
 

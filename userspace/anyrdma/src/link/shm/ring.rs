@@ -1,0 +1,283 @@
+//! A ring of frames with one writer and one reader, neither of which trusts the other.
+//!
+//! Each keeps its own position in private, and only announces it. A record shows once the head has
+//! moved past it, so a writer that dies halfway leaves nothing behind. Every offset is taken modulo
+//! the ring's size, so no value in the memory can lead outside the ring.
+
+use super::layout::Ring;
+use crate::link::MAX_FRAME;
+use crate::memory::SharedMemory;
+
+/// A record is its frame's length in one word, and then the frame.
+pub(super) const PREFIX: usize = 8;
+/// Each starts a cache line, so that the writer of one does not disturb the reader of another.
+const ALIGNMENT: usize = 64;
+pub(super) const MAX_RECORD: usize = record_len(MAX_FRAME);
+
+pub(super) const fn record_len(frame_len: usize) -> usize {
+    (PREFIX + frame_len).next_multiple_of(ALIGNMENT)
+}
+
+/// Room for one record, in private memory.
+#[repr(align(64))]
+pub(super) struct Record([u8; MAX_RECORD]);
+
+impl Record {
+    pub(super) fn new() -> Box<Self> {
+        Box::new(Self([0; MAX_RECORD]))
+    }
+
+    #[inline]
+    pub(super) fn frame(&mut self, len: usize) -> &mut [u8] {
+        &mut self.0[PREFIX..][..len]
+    }
+}
+
+impl Ring {
+    /// Where `position` is, and how many of `len` bytes fit between there and the end.
+    #[inline]
+    fn locate(&self, position: u64, len: usize) -> (usize, usize) {
+        let offset = position as usize & (self.size - 1);
+        (self.bytes + offset, len.min(self.size - offset))
+    }
+}
+
+fn aligned(position: u64) -> u64 {
+    position & !(ALIGNMENT as u64 - 1)
+}
+
+pub(super) struct Writer {
+    ring: Ring,
+    head: u64,
+    published: u64,
+    /// As last seen.
+    tail: u64,
+}
+
+impl Writer {
+    /// Goes on where the seat's last member stopped.
+    pub(super) fn resume(memory: &SharedMemory, ring: Ring) -> Self {
+        let head = aligned(memory.load(ring.head));
+        let mut writer = Self { ring, head, published: head, tail: head };
+        writer.look_for_room(memory);
+        writer
+    }
+
+    /// Whether the largest record fits, going by the last look.
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.head.wrapping_sub(self.tail) <= (self.ring.size - MAX_RECORD) as u64
+    }
+
+    #[inline]
+    pub(super) fn look_for_room(&mut self, memory: &SharedMemory) -> bool {
+        let tail = memory.load(self.ring.tail);
+        // Only a damaged tail is out of reach, and its reader will start over at our head.
+        let is_plausible = self.head.wrapping_sub(tail) <= self.ring.size as u64;
+        self.tail = if is_plausible { tail } else { self.published };
+        self.has_room()
+    }
+
+    /// Adds the first `len` bytes of `record`'s frame. There must be room.
+    #[inline]
+    pub(super) fn push(&mut self, memory: &SharedMemory, record: &mut Record, len: usize) {
+        record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
+        let bytes = &record.0[..record_len(len)];
+        let (offset, first) = self.ring.locate(self.head, bytes.len());
+        memory.write(offset, &bytes[..first]);
+        if first < bytes.len() {
+            memory.write(self.ring.bytes, &bytes[first..]);
+        }
+        self.head = self.head.wrapping_add(bytes.len() as u64);
+    }
+
+    #[inline]
+    pub(super) fn unpublished(&self) -> usize {
+        self.head.wrapping_sub(self.published) as usize
+    }
+
+    #[inline]
+    pub(super) fn publish(&mut self, memory: &SharedMemory) {
+        memory.store(self.ring.head, self.head);
+        self.published = self.head;
+    }
+}
+
+/// The ring held something that no writer of ours leaves. The reader has skipped all of it.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Damage;
+
+pub(super) struct Reader {
+    ring: Ring,
+    tail: u64,
+    /// As last seen.
+    head: u64,
+}
+
+impl Reader {
+    /// Skips what was meant for the seat's last member.
+    pub(super) fn start(memory: &SharedMemory, ring: Ring) -> Self {
+        let head = memory.load(ring.head);
+        if memory.load(ring.tail) != head {
+            memory.store(ring.tail, head);
+        }
+        Self { ring, tail: head, head }
+    }
+
+    /// Whether anything has been published that we have not taken.
+    #[inline]
+    pub(super) fn look(&mut self, memory: &SharedMemory) -> bool {
+        self.head = memory.load(self.ring.head);
+        self.head != self.tail
+    }
+
+    /// Copies out the next frame that the last look has found.
+    #[inline]
+    pub(super) fn pop<'a>(
+        &mut self,
+        memory: &SharedMemory,
+        record: &'a mut Record,
+    ) -> Result<Option<&'a [u8]>, Damage> {
+        let waiting = self.head.wrapping_sub(self.tail);
+        if waiting == 0 {
+            return Ok(None);
+        }
+        let start = aligned(self.tail);
+        let len = u64::from_le(memory.load(self.ring.locate(start, PREFIX).0));
+        if waiting > self.ring.size as u64
+            || !(1..=MAX_FRAME as u64).contains(&len)
+            || record_len(len as usize) as u64 > self.head.wrapping_sub(start)
+        {
+            self.tail = self.head;
+            return Err(Damage);
+        }
+        let bytes = &mut record.0[..record_len(len as usize)];
+        let (offset, first) = self.ring.locate(start, bytes.len());
+        memory.read(offset, &mut bytes[..first]);
+        if first < bytes.len() {
+            memory.read(self.ring.bytes, &mut bytes[first..]);
+        }
+        self.tail = start.wrapping_add(bytes.len() as u64);
+        Ok(Some(record.frame(len as usize)))
+    }
+
+    /// Gives the room of all that has been taken back to the writer.
+    #[inline]
+    pub(super) fn release(&self, memory: &SharedMemory) {
+        memory.store(self.ring.tail, self.tail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    /// With a margin on either side, which nothing may touch.
+    const RING: Ring = Ring { head: 4096, tail: 4224, bytes: 8192, size: 16384 };
+    const LEN: usize = 8192 + 16384 + 4096;
+
+    struct Rig {
+        memory: SharedMemory,
+        writer: Writer,
+        reader: Reader,
+        random: fastrand::Rng,
+        file: std::fs::File,
+    }
+
+    impl Rig {
+        fn new(seed: u64, position: u64) -> Self {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(LEN as u64).unwrap();
+            let memory = SharedMemory::map(file.as_fd(), LEN).unwrap();
+            memory.store(RING.head, position);
+            let (reader, writer) = (Reader::start(&memory, RING), Writer::resume(&memory, RING));
+            Self { memory, writer, reader, random: fastrand::Rng::with_seed(seed), file }
+        }
+
+        fn push(&mut self) -> Option<Vec<u8>> {
+            let (mut record, len) = (Record::new(), self.random.usize(1..=MAX_FRAME));
+            self.random.fill(record.frame(len));
+            self.writer.look_for_room(&self.memory).then(|| {
+                self.writer.push(&self.memory, &mut record, len);
+                record.frame(len).to_vec()
+            })
+        }
+
+        fn send(&mut self) -> Option<Vec<u8>> {
+            self.push().inspect(|_| self.writer.publish(&self.memory))
+        }
+
+        fn receive(&mut self) -> Result<Option<Vec<u8>>, Damage> {
+            self.reader.look(&self.memory);
+            let mut record = Record::new();
+            let frame = self.reader.pop(&self.memory, &mut record);
+            self.reader.release(&self.memory);
+            frame.map(|frame| frame.map(<[u8]>::to_vec))
+        }
+    }
+
+    #[test]
+    fn frames_come_out_whole_and_in_order_as_the_ring_and_its_positions_wrap() {
+        let (mut rig, mut sent) = (Rig::new(1, aligned(u64::MAX - 100_000)), VecDeque::new());
+        for _ in 0..4000 {
+            if rig.random.bool() {
+                sent.extend(rig.send());
+            } else {
+                assert_eq!(rig.receive(), Ok(sent.pop_front()));
+            }
+        }
+        assert!(rig.reader.tail < 1 << 32);
+    }
+
+    #[test]
+    fn a_writer_that_dies_in_the_middle_leaves_nothing_to_its_reader_or_its_heir() {
+        let mut rig = Rig::new(2, 0);
+        let whole = rig.send();
+        rig.push().unwrap();
+        rig.writer = Writer::resume(&rig.memory, RING);
+        let heirs = rig.send();
+        assert_eq!([(); 3].map(|()| rig.receive()), [Ok(whole), Ok(heirs), Ok(None)]);
+    }
+
+    #[test]
+    fn scribbles_lead_nowhere_else_and_the_ring_recovers_from_them() {
+        let (mut rig, mut damages) = (Rig::new(3, 0), 0);
+        for _ in 0..2000 {
+            rig.send();
+            let near = rig.writer.head.wrapping_add(rig.random.u64(..40_000)).wrapping_sub(20_000);
+            let value = rig.random.choice([near, rig.random.clone().u64(..), near % 5000]).unwrap();
+            let next = RING.locate(aligned(rig.reader.tail), PREFIX).0;
+            rig.memory.store(rig.random.choice([RING.head, RING.tail, next]).unwrap(), value);
+            let mut drain = |rig: &mut Rig| {
+                let outcomes = (0..=RING.size / ALIGNMENT).map(|_| rig.receive());
+                damages += outcomes.take_while(|it| *it != Ok(None)).filter(Result::is_err).count();
+            };
+            drain(&mut rig);
+            rig.writer.publish(&rig.memory);
+            drain(&mut rig);
+            rig.reader.release(&rig.memory);
+            let frame = rig.send();
+            assert!(frame.is_some() && rig.receive() == Ok(frame));
+        }
+        assert!(damages > 500, "{damages}");
+        let mut all = vec![0; LEN];
+        rig.memory.read(0, &mut all);
+        [RING.head, RING.tail].into_iter().for_each(|word| all[word..][..8].fill(0));
+        all[RING.bytes..][..RING.size].fill(0);
+        assert!(all.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_file_that_is_cut_short_is_noticed_and_crashes_nobody() {
+        crate::memory::catch_faults();
+        let mut rig = Rig::new(4, 0);
+        rig.send();
+        rig.file.set_len(0).unwrap();
+        rig.send();
+        assert!(rig.receive() == Ok(None) && rig.memory.has_faulted());
+    }
+}
