@@ -87,7 +87,11 @@ const CASES: [Case; 29] = [
     ),
     case(Perf("load --protocol ub --link shm", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(0.3)),
     case(Perf("write --size 1M --link shm", "gbit_per_s"), Bare("tcp-gbit"), AtLeast(2.0)),
-    case(Perf("write --size 1M --protocol ub --link shm", "gbit_per_s"), Bare("tcp-gbit"), AtLeast(2.0)),
+    case(
+        Perf("write --size 1M --protocol ub --link shm", "gbit_per_s"),
+        Bare("tcp-gbit"),
+        AtLeast(2.0),
+    ),
     case(Mpi("xdp", "allreduce 1024 20000"), Mpi("tcp", "allreduce 1024 20000"), AtMost(0.8)),
     case(Mpi("xdp", "alltoall 1024 20000"), Mpi("tcp", "alltoall 1024 20000"), AtMost(0.8)),
     // That is 0.7 of the bandwidth.

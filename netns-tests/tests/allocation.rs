@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyrdma::{Access, Completion, LinkChoice, Request, ub};
-use anyrdma_netns_tests::{End, PATIENCE, Switch, connect, open_with, pair};
+use anyrdma_netns_tests::{End, PATIENCE, Switch, connect, open_with, pair_for};
 
 struct Counting;
 
@@ -80,7 +80,7 @@ fn exercise_unified_bus(link: LinkChoice) {
 
 fn exercise_roce(link: LinkChoice, extension: bool) {
     let pair = pair_for(link);
-    let switch = Switch::between(&pair, 1500);
+    let switch = (link != LinkChoice::Shm).then(|| Switch::between(&pair, 1500));
     let [near, far] = [&pair.a, &pair.b]
         .map(|host| open_with(host, |config| (config.link, config.extension) = (link, extension)));
     let (a, b) = connect(&near, &far, |_| {});
@@ -104,17 +104,18 @@ fn exercise_roce(link: LinkChoice, extension: bool) {
             drain(&b, 2);
         }
     };
-    // The first rounds size the window's records, and set up the threads' locks. The first
-    // loss allocates a table of paths, and a stalled host can look like one at any time.
-    switch.lose_one_percent();
-    exercise(20);
-    switch.heal();
-    exercise(200);
     let allocations_in = |rounds| {
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         exercise(rounds);
         ALLOCATIONS.load(Ordering::Relaxed) - before
     };
+    // The first rounds size the window's records, and set up the threads' locks. The first
+    // loss allocates a table of paths, and a stalled host can look like one at any time.
+    let Some(switch) = switch else { return assert!((0..10).any(|_| allocations_in(1000) == 0)) };
+    switch.lose_one_percent();
+    exercise(20);
+    switch.heal();
+    exercise(200);
     assert_eq!(allocations_in(1000), 0);
     switch.lose_one_percent();
     // The pool of early packets grows until it fits the most that there have been.

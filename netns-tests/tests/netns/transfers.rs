@@ -86,7 +86,10 @@ fn run_in_memory(operations: &[&str], sizes: &[u32]) {
     for operation in operations {
         for (size, peer) in sizes.iter().zip(&mut peers) {
             let report = perf(&pair, "--link shm", &format!("{operation} {peer} --size {size}"));
-            assert_eq!((report["link"].as_str(), report["mtu"].as_u64()), (Some("shm"), Some(4096)));
+            assert_eq!(
+                (report["link"].as_str(), report["mtu"].as_u64()),
+                (Some("shm"), Some(4096))
+            );
         }
     }
 }
@@ -95,7 +98,10 @@ fn run_in_memory(operations: &[&str], sizes: &[u32]) {
 fn every_operation_works_through_memory_with_no_network() {
     run_in_memory(&OPERATIONS, &[100_001]);
     run_in_memory(&["atomic"], &[8]);
-    run_in_memory(&["write --stage committed", "write --cc eqds", "read --extension off"], &[1 << 20]);
+    run_in_memory(
+        &["write --stage committed", "write --cc eqds", "read --extension off"],
+        &[1 << 20],
+    );
 }
 
 /// The ICRC and the padding may fall on either side of the boundary between two buffers.

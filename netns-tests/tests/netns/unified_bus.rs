@@ -30,10 +30,18 @@ fn status<T>(outcome: anyrdma::Result<T>) -> Status {
 
 #[test]
 fn perf_verifies_every_operation_and_axis_on_every_link() {
-    for (link, link_mtu, path_mtu) in
-        [("xdp", 1500, 1024), ("udp", 1500, 1024), ("xdp", 9000, 4096), ("udp", 9000, 4096), ("shm", 0, 4096)]
-    {
-        let pair = if link == "shm" { pair_for(LinkChoice::Shm) } else { pair_with(|wiring| wiring.mtu = link_mtu) };
+    for (link, link_mtu, path_mtu) in [
+        ("xdp", 1500, 1024),
+        ("udp", 1500, 1024),
+        ("xdp", 9000, 4096),
+        ("udp", 9000, 4096),
+        ("shm", 0, 4096),
+    ] {
+        let pair = if link == "shm" {
+            pair_for(LinkChoice::Shm)
+        } else {
+            pair_with(|wiring| wiring.mtu = link_mtu)
+        };
         let runs = [
             "write --size 1M --ub-channels 3",
             "read --size 100001 --mode rol --fence",
@@ -225,7 +233,10 @@ fn a_restarted_peer_is_reported_and_works_again_once_imported() {
 
 #[test]
 fn a_receiver_that_closes_at_once_has_answered() {
-    for (mode, link) in [Mode::Roi, Mode::Rol].into_iter().flat_map(|mode| [(mode, LinkChoice::Udp), (mode, LinkChoice::Shm)]) {
+    for (mode, link) in [Mode::Roi, Mode::Rol]
+        .into_iter()
+        .flat_map(|mode| [(mode, LinkChoice::Udp), (mode, LinkChoice::Shm)])
+    {
         let pair = pair_for(link);
         let ends = [&pair.a, &pair.b].map(|host| context(host, link));
         let [ours, theirs] = ends.each_ref().map(|end| end.jfc(1).unwrap());

@@ -183,8 +183,13 @@ impl Runtime {
         timeout: Duration,
         mut poll: impl FnMut() -> Result<usize>,
     ) -> Result<()> {
-        let start = Instant::now();
+        let (start, mut polls) = (Instant::now(), 0_u32);
         while poll()? == 0 {
+            // The clock costs a good part of a poll.
+            polls = polls.wrapping_add(1);
+            if polls % 8 != 1 {
+                continue;
+            }
             let waited = start.elapsed();
             if waited >= timeout {
                 return Err(Error::Timeout(timeout));

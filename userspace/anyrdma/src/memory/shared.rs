@@ -73,6 +73,17 @@ impl SharedMemory {
         })
     }
 
+    /// Starts to fetch the cache line at `offset`.
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        let _line = self.at(offset, 1);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+        }
+    }
+
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.mapping.len() && len <= self.mapping.len() - offset);

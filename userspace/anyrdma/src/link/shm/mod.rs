@@ -129,6 +129,10 @@ impl ShmLink {
         if fits {
             writer.push(memory, &mut self.record, len);
             (*full_since, *is_stalled) = (None, false);
+            // The first of a batch may be alone, and then need not wait for the sender's bookkeeping.
+            if self.unpublished & seat.bit() == 0 {
+                writer.publish(memory);
+            }
             self.unpublished |= seat.bit();
         }
         if !(*is_stalled || writer.has_room() || writer.look_for_room(memory)) {

@@ -127,6 +127,10 @@ impl Reader {
     /// Whether anything has been published that we have not taken.
     #[inline]
     pub(super) fn look(&mut self, memory: &SharedMemory) -> bool {
+        // A short record then crosses between the cores together with the head, and not after it.
+        for line in 0..3 {
+            memory.prefetch(self.ring.locate(self.tail.wrapping_add(line * ALIGNMENT as u64), 1).0);
+        }
         self.head = memory.load(self.ring.head);
         self.head != self.tail
     }
