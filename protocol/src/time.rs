@@ -11,6 +11,12 @@ impl Instant {
     /// The origin.
     pub const ZERO: Self = Self(0);
 
+    /// Spares a hot path the divisions of a `Duration`.
+    #[inline]
+    pub(crate) fn after_nanos(self, nanos: u64) -> Self {
+        Self(self.0.saturating_add(nanos))
+    }
+
     /// The earlier of two optional deadlines.
     pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         match (a, b) {
@@ -20,12 +26,16 @@ impl Instant {
     }
 }
 
+#[inline]
+fn nanos(duration: Duration) -> u64 {
+    duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos().into())
+}
+
 impl Add<Duration> for Instant {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
-        let nanos = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
-        Self(self.0.saturating_add(nanos))
+        self.after_nanos(nanos(duration))
     }
 }
 
@@ -39,7 +49,7 @@ impl Sub<Duration> for Instant {
     type Output = Self;
 
     fn sub(self, duration: Duration) -> Self {
-        Self(self.0.saturating_sub(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+        Self(self.0.saturating_sub(nanos(duration)))
     }
 }
 

@@ -90,12 +90,14 @@ impl Detector {
     /// Where there are several paths, one may have all the queue that they have on average, and another none.
     #[inline]
     pub(super) fn tolerance(&self) -> Duration {
-        let queueing = if self.floor.0 > 0 {
-            self.mean_rtt().saturating_sub(self.min_rtt())
-        } else {
-            Duration::ZERO
-        };
-        self.floor.times(1).max(queueing).max(self.lateness.times(2))
+        Duration::from_nanos(self.tolerance_nanos())
+    }
+
+    #[inline]
+    fn tolerance_nanos(&self) -> u64 {
+        let queueing =
+            if self.floor.0 > 0 { self.mean_rtt.0.saturating_sub(self.min_rtt.0) } else { 0 };
+        u64::from(self.floor.0.max(queueing)).max(2 * u64::from(self.lateness.0))
     }
 
     /// With TCP's gains (RFC 6298).
@@ -153,12 +155,12 @@ impl Detector {
 
     #[inline]
     pub(super) fn next_probe(&self) -> Option<Instant> {
-        let wait = self.mean_rtt()
-            + self.rtt_deviation.times(4)
-            + self.tolerance()
-            + self.host_delay.times(1);
+        let wait = u64::from(self.mean_rtt.0)
+            + 4 * u64::from(self.rtt_deviation.0)
+            + self.tolerance_nanos()
+            + u64::from(self.host_delay.0);
         (self.unanswered_probes < MAX_PROBES)
-            .then(|| self.last_activity + wait * (1 << self.unanswered_probes))
+            .then(|| self.last_activity.after_nanos(wait << self.unanswered_probes))
     }
 
     /// Returns the probe's number, and whether the one before it went unanswered.

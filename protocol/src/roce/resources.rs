@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::intake::Pool;
 use super::work_queue::WorkQueue;
-use super::{Completion, Counters, CqId, Event, Failure, Status, Trigger, limits};
+use super::{Completion, CompletionKind, Counters, CqId, Event, Failure, Status, Trigger, limits};
 use crate::Instant;
 use crate::congestion::Receivers;
 use crate::delivery::Tuning;
@@ -41,6 +41,8 @@ pub(super) struct Resources {
     pub(super) outstanding_requests: usize,
     /// A completion queue has overflowed, and its users have not been failed yet.
     pub(super) new_overrun: bool,
+    /// Where a receive has last completed.
+    pub(super) latest_receive: Option<CqId>,
 }
 
 impl Resources {
@@ -52,6 +54,9 @@ impl Resources {
         }
         if queue.entries.len() < queue.capacity {
             queue.entries.push_back(completion);
+            if matches!(completion.kind, CompletionKind::Receive | CompletionKind::ReceiveWrite) {
+                self.latest_receive = Some(cq);
+            }
             let is_urgent = completion.solicited || completion.status != Status::Success;
             if queue.trigger.take_if(|trigger| is_urgent || *trigger == Trigger::Any).is_some() {
                 self.raise(Event::Completed(cq));

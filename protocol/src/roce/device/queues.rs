@@ -83,6 +83,12 @@ impl Device {
         queue.into_iter().flat_map(|queue| &queue.entries)
     }
 
+    /// The queue on which a receive has last completed, if one has since the last call.
+    #[inline]
+    pub fn take_latest_receive(&mut self) -> Option<CqId> {
+        self.shared.latest_receive.take()
+    }
+
     /// Creates a shared receive queue.
     pub fn create_srq(&mut self, domain: DomainId, capacity: Capacity) -> Result<SrqId, Error> {
         let queues = &mut self.shared.shared_queues;

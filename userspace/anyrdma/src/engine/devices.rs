@@ -8,7 +8,7 @@ use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
 use super::{Engine, SETTLE_TIMEOUT, now};
 
 /// What a caller polls or sleeps for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Awaited {
     Cq(CqId),
     Jfc(JfcId),
@@ -112,21 +112,27 @@ impl Engine {
         }
     }
 
-    /// Whether ACKs are owed to a peer whose message the caller is about to see.
+    /// If ACKs are owed to a peer whose message the caller is about to see, the queue that has it.
     #[inline]
-    pub(super) fn may_reply_soon(&self, awaited: Awaited) -> bool {
+    pub(super) fn queue_with_receive(&mut self, polled: Option<Awaited>) -> Option<Awaited> {
+        let latest = self.device.take_latest_receive().map(Awaited::Cq);
+        let polled = polled.filter(|_| self.has_replies())?;
+        self.has_receive(polled).then_some(polled).or(latest)
+    }
+
+    #[inline]
+    fn has_receive(&self, awaited: Awaited) -> bool {
         use {roce::CompletionKind as Roce, ub::CompletionKind as Ub};
-        self.has_replies()
-            && match (awaited, &self.ub) {
-                (Awaited::Cq(cq), _) => self
-                    .device
-                    .peek_cq(cq)
-                    .any(|done| matches!(done.kind, Roce::Receive | Roce::ReceiveWrite)),
-                (Awaited::Jfc(jfc), Some(ub)) => {
-                    ub.peek_jfc(jfc).any(|kind| matches!(kind, Ub::Receive | Ub::ReceiveWrite))
-                }
-                _ => false,
+        match (awaited, &self.ub) {
+            (Awaited::Cq(cq), _) => self
+                .device
+                .peek_cq(cq)
+                .any(|done| matches!(done.kind, Roce::Receive | Roce::ReceiveWrite)),
+            (Awaited::Jfc(jfc), Some(ub)) => {
+                ub.peek_jfc(jfc).any(|kind| matches!(kind, Ub::Receive | Ub::ReceiveWrite))
             }
+            _ => false,
+        }
     }
 
     /// The protocols take turns at going first, so that a full link starves neither.

@@ -233,9 +233,9 @@ impl Engine {
         } else {
             self.timer_postponements += 1;
         }
-        let holds_acks = match polled {
-            Some(awaited) if self.may_reply_soon(awaited) => self.ack_hold.on_receive(now),
-            Some(_) if self.ack_hold.on_no_receive(now) => true,
+        let holds_acks = match (self.queue_with_receive(polled), polled) {
+            (Some(queue), _) => self.ack_hold.on_receive(now, queue),
+            (_, Some(polled)) if self.ack_hold.on_no_receive(now, polled) => true,
             _ => received > 0 && self.has_replies() && self.echo.on_arrival(now),
         };
         let acks = if holds_acks { 0 } else { self.send_acks(now) };

@@ -5,6 +5,7 @@
 //! failure. That costs nothing until it happens. Every other fault goes to the handler before ours.
 
 use std::arch::global_asm;
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
@@ -103,6 +104,12 @@ impl Outcome {
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
     unsafe { anyrdma_copy(to, from, len) }.result().map(drop)
+}
+
+#[inline]
+pub(super) fn prefetch(line: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 has it.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) }
 }
 
 /// Every earlier store shows before this one, as is the rule on x86.

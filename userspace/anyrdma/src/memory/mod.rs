@@ -22,6 +22,7 @@ pub(crate) struct HostMemory;
 impl Memory for HostMemory {
     #[inline]
     fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
+        prefetch_next(address, out.len());
         // SAFETY: see the type. `out` is exclusive, so it cannot overlap.
         unsafe { guarded::copy(out.as_mut_ptr(), pointer(address), out.len()) }
     }
@@ -31,6 +32,7 @@ impl Memory for HostMemory {
         let Some((&last, body)) = bytes.split_last() else {
             return Ok(());
         };
+        prefetch_next(address, bytes.len());
         // SAFETY: see the type. Nothing holds a reference into a region that can be written.
         unsafe {
             guarded::copy(pointer(address), body.as_ptr(), body.len())?;
@@ -54,6 +56,15 @@ impl Memory for HostMemory {
     fn store(&mut self, address: u64, bytes: [u8; 8]) -> Result<(), Fault> {
         // SAFETY: as for an atomic.
         unsafe { guarded::store(pointer(address).cast(), u64::from_ne_bytes(bytes)) }
+    }
+}
+
+/// A full packet is mostly followed by the next, too much later for the CPU to see a stream in them.
+#[inline]
+fn prefetch_next(address: u64, len: usize) {
+    if len >= 1024 && len.is_power_of_two() {
+        let next = pointer(address).wrapping_add(len);
+        (0..len).step_by(64).for_each(|offset| guarded::prefetch(next.wrapping_add(offset)));
     }
 }
 

@@ -76,12 +76,7 @@ impl SharedMemory {
     /// Starts to fetch the cache line at `offset`.
     #[inline]
     pub(crate) fn prefetch(&self, offset: usize) {
-        let _line = self.at(offset, 1);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and every x86-64 has it.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
-        }
+        guarded::prefetch(self.at(offset, 1));
     }
 
     #[inline]

@@ -13,6 +13,9 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 }
 
 #[inline]
+pub(super) fn prefetch(_: *const u8) {}
+
+#[inline]
 pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
     // SAFETY: see `copy`.
     unsafe { AtomicU8::from_ptr(to) }.store(byte, Ordering::Release);
