@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyrdma::{
     Access, Config, Endpoint, Error, GRH_LEN, LinkChoice, LinkKind, Reason, Request, Service,
 };
-use anyrdma_lab::Host;
+use anyrdma_lab::{Host, Pair};
 use anyrdma_netns_tests::*;
 use rustix::process::Signal;
 
@@ -219,6 +219,31 @@ fn listeners_are_found_by_address_and_port_and_their_absence_is_explained() {
     drop(bystander);
     let refusal = End::new(&near, |_| {}).qp.connect(&gone).unwrap_err().to_string();
     assert!(refusal.contains("no endpoint in the shared memory"), "{refusal}");
+}
+
+#[test]
+fn loopback_stands_for_this_host_whoever_else_is_in_the_memory() {
+    let (wired, bare) = (pair(), pair_for(LinkChoice::Shm));
+    let (_bystander, one) = (member(&bare.b), Pair { a: wired.a.clone(), b: wired.a.clone() });
+    perf(&one, "--link shm", "write 127.0.0.1");
+    let [near, far] = [&one.a, &one.b].map(member);
+    let listener = far.listen("0.0.0.0:7471".parse().unwrap(), Service::Rc).unwrap();
+    let [mut client, mut server] = [&near, &far].map(|endpoint| End::new(endpoint, |_| {}));
+    meet(&near, &listener, "127.0.0.1:7471".parse().unwrap(), &mut client, &mut server);
+}
+
+#[test]
+fn a_program_that_locks_all_its_memory_does_not_fill_the_rings_of_others() {
+    let pair = pair();
+    let server = serve(&pair.a, "--link auto");
+    let maps = fs::read_to_string(format!("/proc/{}/maps", server.id())).unwrap();
+    let lockable = maps.lines().filter(|row| row.contains("memfd:anyrdma") && row.contains(" rw"));
+    let bytes = lockable.map(|row| {
+        let bounds: Vec<_> = row.split([' ', '-']).take(2).collect();
+        let [start, end] = [0, 1].map(|nth| u64::from_str_radix(bounds[nth], 16).unwrap());
+        end - start
+    });
+    assert_eq!(bytes.sum::<u64>(), 18 << 20);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use anyrdma::{LinkChoice, Request};
 use anyrdma_netns_tests::*;
@@ -24,7 +25,7 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
     let starting = |header: &[u8]| [header, &random[header.len()..]].concat();
     for (content, advice) in [
         (random.clone(), "holds other data"),
-        (starting(&[0; 512]), "holds other data"),
+        (starting(&[0; 65536]), "holds other data"),
         (starting(b"anyshm\x02\x0e"), "has layout version 2, and this anyrdma has version 1"),
         (starting(b"anyshm\x01\x3f"), "holds other data"),
         (starting(b"anyshm\x01\x12"), "needs 1026 MiB"),
@@ -91,6 +92,27 @@ fn a_broken_memory_is_not_written_again_and_refuses_new_connections() {
     assert!(a.completions.wait(PATIENCE).is_err() && try_to_join(&pair.a).is_err());
     drop((a, b, near, far));
     assert!(fs::read(memory()).unwrap() == before);
+}
+
+/// That is also what a writer leaves that dies between clearing the flag and ringing.
+#[test]
+fn a_sleeper_whose_flag_has_been_cleared_still_answers() {
+    let pair = pair();
+    let (launcher, one) = (Launcher::new(Setting::Udp), &pair.a);
+    let server = launcher.serve(one, "--link auto rping -s -V -C 20");
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", server.id())).unwrap().flatten();
+    let is_memory = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|it| it.starts_with("/memfd:anyrdma (deleted)"))
+    };
+    let path = descriptors.map(|entry| entry.path()).find(is_memory).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
+    let mut client =
+        Process::spawn(&mut launcher.run(one, "--link auto rping -c -V -C 20 -a 127.0.0.1"));
+    eventually("the client has ended", || {
+        file.write_all_at(&[0; 8], SEATS + 264).unwrap();
+        !client.is_running()
+    });
+    client.finish().success();
 }
 
 #[test]

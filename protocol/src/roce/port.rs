@@ -7,7 +7,7 @@ use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
 use crate::wire::extension::Message;
 use crate::wire::ip::{Datagram, ECN_MARKED};
-use crate::wire::roce::{Header, Mtu, Operation, Packet, Psn, Service};
+use crate::wire::roce::{Header, Mtu, Operation, Packet, Psn, Qpn, Service};
 
 /// Names a link and a next hop. Its meaning belongs to the [`Outlet`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -81,6 +81,11 @@ impl Transmit<'_> {
 pub trait Outlet {
     /// Whether `route` can take a full packet now.
     fn has_room(&mut self, route: RouteId) -> bool;
+
+    /// The same for a datagram, whose route may lead to many queue pairs.
+    fn has_room_for(&mut self, route: RouteId, _: Qpn) -> bool {
+        self.has_room(route)
+    }
 
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;

@@ -42,7 +42,7 @@ impl Streamer {
         if let Verb::SendTo { to, .. } = request.detail.verb {
             (flow.peer.route, flow.peer.qpn) = (to.route, to.qpn);
         }
-        if !outlet.has_room(flow.peer.route) {
+        if !outlet.has_room_for(flow.peer.route, flow.peer.qpn) {
             return Ok(Step::Blocked);
         }
         let sequence = request.detail.first + self.sent;

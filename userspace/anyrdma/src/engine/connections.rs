@@ -4,7 +4,7 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::cm::{Event, Id, Manager};
 use rustc_hash::FxHashMap;
 
-use super::switchboard::pass_in_memory;
+use super::switchboard::send_in_memory;
 use crate::link::udp::Courier;
 use crate::link::{Links, management, shm};
 
@@ -57,14 +57,8 @@ impl Connections {
         while let Some(datagram) = self.manager.poll_transmit(now) {
             let sent = match &self.courier {
                 Some(courier) => courier.send(&datagram, &mut links.capture),
-                None => management::frame(&datagram, shm::SOURCE_PORT, &mut links.capture).map(
-                    |frame| {
-                        if !pass_in_memory(&frame, links) {
-                            // The switchboard waits for a listener, or answers in place of the dead.
-                            links.intake.set_aside(&frame, &mut links.counters);
-                        }
-                    },
-                ),
+                None => management::frame(&datagram, shm::SOURCE_PORT, &mut links.capture)
+                    .map(|frame| send_in_memory(&frame, datagram.hosts.1, links)),
             };
             if let Err(cause) = sent {
                 self.manager.handle_refusal(now, datagram.id, datagram.hosts.1, cause);

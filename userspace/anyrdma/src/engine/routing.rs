@@ -18,9 +18,11 @@ impl Runtime {
     pub(crate) fn hosts_toward(&self, source: Option<IpAddr>, peer: IpAddr) -> Result<Hosts> {
         self.assert_ours();
         if self.link == LinkKind::Shm {
-            // In the memory, a loopback address may well be another namespace's.
-            let is_nobodys = |_: &Hosts| self.with(|engine| engine.check_in_memory(peer)).is_err();
-            let own = self.interface.own_hosts(peer).filter(is_nobodys);
+            // Where it is our own address, loopback may well be another namespace's too.
+            let own = self
+                .interface
+                .own_hosts(peer)
+                .filter(|_| !self.interface.addresses.contains(&peer));
             return own.map_or_else(|| self.interface.hosts(source, None, peer), Ok);
         }
         let hosts = host::hosts_toward(&self.netlink, &self.interface, source, peer)?;
@@ -33,7 +35,16 @@ impl Runtime {
         self.with(|engine| engine.links.set_route(way))
     }
 
-    pub(crate) fn ub_route(&self, hosts: Hosts, eid: Eid, mtu: Mtu) -> Result<ub::Route> {
+    pub(crate) fn ub_route(
+        &self,
+        source: Option<IpAddr>,
+        (peer, eid): (IpAddr, Eid),
+        mtu: Mtu,
+    ) -> Result<ub::Route> {
+        let hosts = match self.link {
+            LinkKind::Shm => self.interface.hosts(source, None, peer)?,
+            _ => self.hosts_toward(source, peer)?,
+        };
         let way = self.way(hosts, Some(eid.slot()), mtu)?;
         self.check_tags(way.link)?;
         self.with(|engine| engine.links.ub_route(way)).ok_or(Error::UbPort)

@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -172,8 +173,19 @@ impl Switchboard {
     }
 }
 
+/// Sends one of our own messages through the named memory.
+pub(super) fn send_in_memory(frame: &[u8], peer: IpAddr, links: &mut Links) {
+    // A client that gives up before the reply does not know which endpoint has its request.
+    if let (Some(Name::Slot(0)), Some(shm)) = (owners(frame).first(), links.shm()) {
+        shm.member.slots_at(peer).into_iter().for_each(|slot| shm.pass(slot, frame));
+    } else if !pass_in_memory(frame, links) {
+        // The switchboard waits for a listener, or answers in place of the dead.
+        links.intake.set_aside(frame, &mut links.counters);
+    }
+}
+
 /// Sends a frame to the member of the named memory that it is for, if that is alive and is not us.
-pub(super) fn pass_in_memory(frame: &[u8], links: &mut Links) -> bool {
+fn pass_in_memory(frame: &[u8], links: &mut Links) -> bool {
     let (Some(shm), Ok(datagram)) = (links.shm(), Datagram::parse_ethernet(frame.into())) else {
         return false;
     };

@@ -44,7 +44,9 @@ impl Interface {
         if config.named_memory().is_none() {
             return Self::select(netlink, config.iface.as_deref(), peer);
         }
-        let mut lender = Self::select(netlink, config.iface.as_deref(), None)?;
+        let name = config.iface.as_deref();
+        let mut lender = Self::select(netlink, name, None)
+            .or_else(|error| Self::select(netlink, name, peer).map_err(|_| error))?;
         lender.addresses.sort_by_key(|ip| (ip.is_ipv6(), is_link_local(*ip), ip.is_loopback()));
         Ok(Self { mtu: u32::from(u16::MAX), speed: None, ..lender })
     }

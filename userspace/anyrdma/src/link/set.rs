@@ -10,6 +10,7 @@ use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
 use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
+use anyrdma_protocol::wire::roce::Qpn;
 use rustc_hash::FxHashMap;
 
 use super::shm::{Member, ShmLink};
@@ -135,6 +136,13 @@ impl Links {
         Ok(Route { id, max_window, spread })
     }
 
+    #[inline]
+    fn link_to(&mut self, route: RouteId, qpn: Qpn) -> usize {
+        let Entry { link, prefers_shm, .. } = self.routes[route.0 as usize];
+        let takes_shm = prefers_shm && self.shm().is_some_and(|shm| shm.member.knows(qpn.slot()));
+        if takes_shm { self.links.len() - 1 } else { link }
+    }
+
     pub(crate) fn kind_of(&self, route: RouteId) -> LinkKind {
         self.links[self.routes[route.0 as usize].link].kind()
     }
@@ -229,23 +237,25 @@ impl Links {
 impl Outlet for Links {
     #[inline]
     fn has_room(&mut self, route: RouteId) -> bool {
-        let Entry { link, envelope, prefers_shm } = &self.routes[route.0 as usize];
+        let Entry { link, envelope, .. } = &self.routes[route.0 as usize];
         self.links[*link].has_room(envelope)
-            && (!prefers_shm || self.links.last().is_some_and(|shm| shm.has_room(envelope)))
+    }
+
+    #[inline]
+    fn has_room_for(&mut self, route: RouteId, qpn: Qpn) -> bool {
+        let link = self.link_to(route, qpn);
+        match self.links[link].as_shm() {
+            Some(shm) => shm.has_room_for(qpn.slot()),
+            None => Outlet::has_room(self, route),
+        }
     }
 
     #[inline]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
-        let route = &self.routes[packet.route.0 as usize];
-        charge(&mut self.pacer, &route.envelope, Packet::Roce(packet));
-        let last = self.links.len() - 1;
-        let is_member = |shm: &mut ShmLink| shm.member.knows(packet.header.bth.dest_qp.slot());
-        let takes_shm = route.prefers_shm && self.links[last].as_shm().is_some_and(is_member);
-        self.links[if takes_shm { last } else { route.link }].stage(
-            &route.envelope,
-            Packet::Roce(packet),
-            &mut self.capture,
-        )
+        let link = self.link_to(packet.route, packet.header.bth.dest_qp);
+        let envelope = &self.routes[packet.route.0 as usize].envelope;
+        charge(&mut self.pacer, envelope, Packet::Roce(packet));
+        self.links[link].stage(envelope, Packet::Roce(packet), &mut self.capture)
     }
 }
 

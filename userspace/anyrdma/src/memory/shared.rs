@@ -4,28 +4,55 @@
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use anyrdma_protocol::memory::Fault;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use super::guarded;
 
 /// An access that faults reads as 0 or changes nothing, and is [remembered](Self::has_faulted).
 pub(crate) struct SharedMemory {
-    mapping: MmapRaw,
+    start: *mut u8,
+    len: usize,
+    is_all_open: bool,
     has_faulted: Cell<bool>,
 }
 
+// SAFETY: the mapping belongs to this value, and to no thread.
+unsafe impl Send for SharedMemory {}
+
 impl SharedMemory {
     pub(crate) fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        Self::new(file, len, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// Each part must be [opened](Self::open) before use. So `mlockall` does not fill the others.
+    pub(crate) fn reserve(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        Self::new(file, len, ProtFlags::empty())
+    }
+
+    fn new(file: BorrowedFd<'_>, len: usize, rights: ProtFlags) -> io::Result<Self> {
         // A child with the mapping would keep the file's locks alive.
         let _no_forks = crate::fork::hold_off();
-        let mapping = MmapOptions::new().len(len).map_raw(file.as_raw_fd())?;
-        mapping.advise(Advice::DontFork)?;
-        // A core dump would fill in every hole.
-        let _ = mapping.advise(Advice::DontDump);
-        Ok(Self { mapping, has_faulted: Cell::new(false) })
+        // SAFETY: the kernel chooses the place, and the advice is about this mapping alone.
+        unsafe {
+            let start = mm::mmap(std::ptr::null_mut(), len, rights, MapFlags::SHARED, file, 0)?;
+            let (is_all_open, has_faulted) = (!rights.is_empty(), Cell::new(false));
+            let memory = Self { start: start.cast(), len, is_all_open, has_faulted };
+            // A core dump would fill in every hole.
+            let _ = mm::madvise(start, len, Advice::LinuxDontDump);
+            Ok(mm::madvise(start, len, Advice::LinuxDontFork).map(|()| memory)?)
+        }
+    }
+
+    pub(crate) fn open(&self, offset: usize, len: usize) -> io::Result<()> {
+        if !self.is_all_open {
+            let rights = MprotectFlags::READ | MprotectFlags::WRITE;
+            // SAFETY: `at` checks that the range is in the mapping.
+            unsafe { mm::mprotect(self.at(offset, len).cast(), len, rights) }?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -81,8 +108,8 @@ impl SharedMemory {
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.mapping.len() && len <= self.mapping.len() - offset);
-        self.mapping.as_mut_ptr().wrapping_add(offset)
+        assert!(offset <= self.len && len <= self.len - offset);
+        self.start.wrapping_add(offset)
     }
 
     #[inline]
@@ -94,5 +121,12 @@ impl SharedMemory {
     #[inline]
     fn note<T: Default>(&self, outcome: Result<T, Fault>) -> T {
         outcome.inspect_err(|_| self.has_faulted.set(true)).unwrap_or_default()
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: nothing points into it.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
     }
 }

@@ -36,8 +36,7 @@ impl Peer {
     pub(super) fn import(context: &Context, theirs: &Home) -> Result<Arc<Self>> {
         let (handle, ours) = (context.handle(), &context.home);
         let source = Some(ours.ip).filter(|ip| ip.is_ipv4() == theirs.ip.is_ipv4());
-        let hosts = handle.hosts_toward(source, theirs.ip)?;
-        let route = handle.ub_route(hosts, theirs.eid, ours.mtu.min(theirs.mtu))?;
+        let route = handle.ub_route(source, (theirs.ip, theirs.eid), ours.mtu.min(theirs.mtu))?;
         let id = handle.with_ub(|ub, _| ub.import(theirs.eid, route, theirs.mtu))?;
         Ok(Arc::new(Self { handle: handle.clone(), id, eid: theirs.eid }))
     }

@@ -87,6 +87,7 @@ impl Server<'_> {
     /// Unless an interface was named, the client's choice of address decides, such as 127.0.0.1.
     fn endpoint(&self, dialled: Option<IpAddr>) -> Result<Endpoint> {
         let mut endpoints = self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let dialled = dialled.filter(|_| self.config.named_memory().is_none());
         let dialled = dialled.unwrap_or(endpoints[0].addresses()[0]);
         let suits = |endpoint: &&Endpoint| {
             self.config.iface.is_some() || endpoint.addresses().contains(&dialled)

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use anyrdma::Endpoint;
+use anyrdma::{Endpoint, LinkKind};
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
@@ -69,9 +69,10 @@ impl Control {
         Ok(())
     }
 
-    /// The address that the stream uses here, or else the endpoint's first.
+    /// The address that the stream uses here. Shared memory has nothing to do with that.
     pub(super) fn local_ip(&self, endpoint: &Endpoint) -> IpAddr {
-        tcp::local_ip(&self.stream).unwrap_or(endpoint.addresses()[0])
+        let is_on_network = endpoint.links()[0] != LinkKind::Shm;
+        tcp::local_ip(&self.stream).filter(|_| is_on_network).unwrap_or(endpoint.addresses()[0])
     }
 
     pub(super) fn send(&self, message: &Message) -> Result<()> {

@@ -86,7 +86,15 @@ impl Attention {
 
     /// Changes to polling if a writer has failed to ring us.
     pub(super) fn check_hearing(&mut self, member: &Member) {
-        if !self.polls && member.memory.load(member.seat.at(Field::Deaf)) != 0 {
+        let deaf = member.seat.at(Field::Deaf);
+        if self.polls || member.memory.load(deaf) == 0 {
+            return;
+        }
+        // The unnamed memory's bells are always within reach, but strangers may have filled this one.
+        if member.path().is_none() {
+            self.bell.silence();
+            member.memory.store(deaf, 0);
+        } else {
             tracing::info!(
                 "shm is now polled, because a peer cannot reach the socket beside its file"
             );

@@ -8,7 +8,7 @@ use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, geteuid, getrlimit};
 
-use super::layout::{Field, Foreign, HEADER, Layout, Seat, VERSION};
+use super::layout::{FRONT, Field, Foreign, HEADER, Layout, Seat, VERSION};
 use crate::fork::Private;
 use crate::memory::{self, SharedMemory};
 
@@ -58,7 +58,7 @@ pub(super) fn open(path: &Path) -> Result<(Private, Mapped, bool), Problem> {
     let len =
         len.ok_or("is neither a regular file nor a DAX device; choose another with shm_path")?;
     memory::catch_faults();
-    let mapped = map(file.as_fd(), len)?;
+    let mapped = map(len, |len| SharedMemory::map(file.as_fd(), len))?;
     Ok((file, mapped, kind == FileType::CharacterDevice))
 }
 
@@ -67,7 +67,7 @@ pub(super) fn adopt(file: BorrowedFd<'_>) -> Result<Mapped, Problem> {
     let len = len_or_grow(file)?;
     fs::fcntl_add_seals(file, SealFlags::SHRINK)
         .map_err(|errno| format!("cannot be sealed: {errno}"))?;
-    map(file, len)
+    map(len, |len| SharedMemory::reserve(file, len).and_then(|it| it.open(0, FRONT).map(|()| it)))
 }
 
 /// Says that the holder of `slot` does not use the unnamed memory, even if its last holder did.
@@ -104,13 +104,13 @@ fn device_len(device: fs::Dev) -> Option<u64> {
     std::fs::read_to_string(size).ok()?.trim().parse().ok()
 }
 
-fn map(file: BorrowedFd<'_>, len: u64) -> Result<Mapped, Problem> {
+fn map(len: u64, map: impl FnOnce(usize) -> io::Result<SharedMemory>) -> Result<Mapped, Problem> {
     let too_small = |needed: Layout| {
         let mib = needed.len() >> 20;
         format!("has {len} bytes, and needs {mib} MiB; remove it, or choose another with shm_path")
     };
     let largest = Layout::fitting(len).ok_or_else(|| too_small(Layout::SMALLEST))?;
-    let memory = SharedMemory::map(file, largest.len()).map_err(|error| {
+    let memory = map(largest.len()).map_err(|error| {
         format!(
             "cannot be mapped: {error}; allow {} MiB of address space (ulimit -v), and on hugetlbfs as much in huge pages, or {}",
             largest.len() >> 20,
@@ -118,9 +118,7 @@ fn map(file: BorrowedFd<'_>, len: u64) -> Result<Mapped, Problem> {
         )
     })?;
     // Somebody's data may start with zeros too. If another endpoint is first, it sets the header.
-    let mut start = [0; 4096];
-    memory.read(0, &mut start);
-    if start.iter().all(|&byte| byte == 0) {
+    if (0..FRONT).step_by(8).all(|offset| memory.load(offset) == 0 && !memory.has_faulted()) {
         memory.replace(HEADER, 0, largest.header());
     }
     let layout = check(&memory)?;

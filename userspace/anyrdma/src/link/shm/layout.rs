@@ -44,6 +44,8 @@ pub(super) const ADDRESSES: usize = 32;
 pub(super) const PORTS: usize = 256;
 
 impl Seat {
+    pub(super) const FIRST: Self = Self(0);
+
     pub(super) fn all() -> impl Iterator<Item = Self> {
         Self::among(u64::MAX)
     }

@@ -93,7 +93,10 @@ impl Member {
             return;
         }
         match self.inspect() {
-            Ok(()) => _ = self.memory.fetch_add(self.seat.at(Field::Beat), 1),
+            Ok(()) => {
+                self.memory.fetch_add(self.seat.at(Field::Beat), 1);
+                self.named.iter_mut().for_each(|(_, roster)| roster.survey_if_due(&self.memory));
+            }
             Err(problem) => {
                 tracing::error!("{}", self.error(problem.clone()));
                 self.problem = Some(problem);
@@ -120,6 +123,10 @@ impl Member {
     fn holders_of(&self, ip: IpAddr) -> impl Iterator<Item = Seat> {
         Seat::all()
             .filter(move |&seat| roster::has_address(&self.memory, seat, ip) && self.is_alive(seat))
+    }
+
+    pub(crate) fn slots_at(&self, ip: IpAddr) -> Vec<u8> {
+        self.holders_of(ip).map(Seat::slot).collect()
     }
 
     /// Fails unless a live member of the named memory has the address.

@@ -25,8 +25,9 @@ use anyrdma_protocol::wire::roce::Mtu;
 use super::{Inlet, Link, LinkCounters, LinkKind, MAX_FRAME, Outline, Packet, RECEIVE_BATCH};
 use crate::Config;
 use crate::capture::Capture;
+use crate::memory::SharedMemory;
 use attention::{Attention, change_senders};
-use layout::{Field, SEATS, Seat};
+use layout::{Field, Ring, SEATS, Seat};
 use ring::{Reader, Record, Writer};
 
 pub(crate) use file::{stay_out, unnamed, usual_path};
@@ -34,6 +35,8 @@ pub(crate) use member::Member;
 
 /// How often a member beats, checks for damage, and stops looking at idle rings.
 const TICK: Duration = Duration::from_millis(20);
+/// How long a member of the unnamed memory sleeps at most. A writer may die on its way to the bell.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Without a bell, the time to the next look: a quarter of the silence so far, within these bounds.
 const POLL_INTERVAL: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
 /// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
@@ -76,8 +79,18 @@ struct Outbound {
     is_stalled: bool,
 }
 
+impl Outbound {
+    #[cold]
+    fn open(memory: &SharedMemory, ring: Ring) -> Option<Self> {
+        memory.open(ring.bytes, ring.size).ok()?;
+        Some(Self { writer: Writer::resume(memory, ring), full_since: None, is_stalled: false })
+    }
+}
+
 impl ShmLink {
     pub(crate) fn open(member: Member, config: &Config, mtu: Mtu) -> io::Result<Self> {
+        let first = member.layout.ring(Seat::FIRST, member.seat);
+        member.memory.open(first.bytes, SEATS * first.size)?;
         let attention = Attention::new(&member, config.shm_poll && member.path().is_some())?;
         let reader = |from| Reader::start(&member.memory, member.layout.ring(from, member.seat));
         let record = ring::record_len(MAX_FRAME - (Mtu::MAX.bytes() - mtu.bytes()) as usize);
@@ -91,7 +104,7 @@ impl ShmLink {
             last_tick: Instant::ZERO,
             last_look: Instant::ZERO,
             last_traffic: Instant::ZERO,
-            max_window: ((member.layout.ring_size() - ring::MAX_RECORD) / record) as u32,
+            max_window: ((member.layout.ring_size() - ring::HEADROOM) / record) as u32,
             spread: Spread { chunk: config.chunk.unwrap_or(16), paths: 1 },
             tag_type: config.tag_type,
             damaged: 0,
@@ -107,6 +120,12 @@ impl ShmLink {
         self.attention.descriptor()
     }
 
+    /// One slow reader holds up no packet to another.
+    #[inline]
+    pub(super) fn has_room_for(&self, slot: u8) -> bool {
+        Seat::of_slot(slot).is_none_or(|seat| self.full & seat.bit() == 0)
+    }
+
     /// Sends a finished frame at once. Like any other, it may be lost.
     pub(crate) fn pass(&mut self, slot: u8, frame: &[u8]) {
         let Some(seat) = self.member.occupied(slot) else { return self.no_peer += 1 };
@@ -119,16 +138,17 @@ impl ShmLink {
     #[inline]
     fn push(&mut self, seat: Seat, len: usize) -> bool {
         let Member { memory, layout, seat: ours, .. } = &self.member;
-        let Outbound { writer, full_since, is_stalled } = self.writers[seat.index()]
-            .get_or_insert_with(|| Outbound {
-                writer: Writer::resume(memory, layout.ring(*ours, seat)),
-                full_since: None,
-                is_stalled: false,
-            });
-        let fits = writer.has_room() || writer.look_for_room(memory);
+        let outbound = &mut self.writers[seat.index()];
+        if outbound.is_none() {
+            *outbound = Outbound::open(memory, layout.ring(*ours, seat));
+        }
+        let Some(Outbound { writer, full_since, is_stalled }) = outbound else { return false };
+        if writer.has_room() || writer.look_for_room(memory) {
+            (*full_since, *is_stalled) = (None, false);
+        }
+        let fits = writer.fits(len);
         if fits {
             writer.push(memory, &mut self.record, len);
-            (*full_since, *is_stalled) = (None, false);
             // The first of a batch may be alone, and then need not wait for the sender's bookkeeping.
             if self.unpublished & seat.bit() == 0 {
                 writer.publish(memory);
@@ -210,9 +230,7 @@ impl ShmLink {
         if member.is_broken() {
             return;
         }
-        if member.path().is_some() {
-            attention.check_hearing(member);
-        }
+        attention.check_hearing(member);
         let senders = member.memory.load(member.seat.at(Field::Senders));
         let idle = senders & !std::mem::take(&mut self.heard);
         if idle != 0 {
@@ -286,14 +304,12 @@ impl Link for ShmLink {
             let interval = (self.last_look - self.last_traffic) / 4;
             Some(self.last_look + interval.clamp(POLL_INTERVAL.0, POLL_INTERVAL.1))
         } else {
-            self.member.path().map(|_| self.last_tick + TICK)
+            Some(self.last_tick + if self.member.path().is_some() { TICK } else { LONGEST_SLEEP })
         }
     }
 
-    /// One slow reader holds up no connection to another.
     fn has_room(&self, toward: &Envelope) -> bool {
-        let seat = || Seat::of_slot(toward.destination_mac()[5]);
-        self.full == 0 || seat().is_some_and(|seat| self.full & seat.bit() == 0)
+        self.has_room_for(toward.destination_mac()[5])
     }
 
     fn stage(

@@ -12,7 +12,9 @@ use crate::memory::SharedMemory;
 pub(super) const PREFIX: usize = 8;
 /// Each starts a cache line, so that the writer of one does not disturb the reader of another.
 const ALIGNMENT: usize = 64;
-pub(super) const MAX_RECORD: usize = record_len(MAX_FRAME);
+const MAX_RECORD: usize = record_len(MAX_FRAME);
+/// A ring with less free space is full. Messages of connection management still fit then.
+pub(super) const HEADROOM: usize = MAX_RECORD + 2048;
 
 pub(super) const fn record_len(frame_len: usize) -> usize {
     (PREFIX + frame_len).next_multiple_of(ALIGNMENT)
@@ -63,10 +65,15 @@ impl Writer {
         writer
     }
 
-    /// Whether the largest record fits, going by the last look.
+    /// Whether it is not full, going by the last look.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.head.wrapping_sub(self.tail) <= (self.ring.size - MAX_RECORD) as u64
+        self.head.wrapping_sub(self.tail) <= (self.ring.size - HEADROOM) as u64
+    }
+
+    #[inline]
+    pub(super) fn fits(&self, frame_len: usize) -> bool {
+        self.head.wrapping_sub(self.tail) <= (self.ring.size - record_len(frame_len)) as u64
     }
 
     #[inline]
@@ -78,7 +85,7 @@ impl Writer {
         self.has_room()
     }
 
-    /// Adds the first `len` bytes of `record`'s frame. There must be room.
+    /// Adds the first `len` bytes of `record`'s frame. They must fit.
     #[inline]
     pub(super) fn push(&mut self, memory: &SharedMemory, record: &mut Record, len: usize) {
         record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());

@@ -19,9 +19,22 @@ use crate::memory::SharedMemory;
 /// A member on another host loses its seat after this long without a beat, if no other is free.
 const SILENCE: Duration = Duration::from_secs(2);
 
+/// After two to three of these without a beat, its connections end. A debugger may have stopped it.
+const LONG_SILENCE: Duration = Duration::from_secs(10);
+
 pub(super) struct Roster {
     file: Private,
     host: u64,
+    /// Every seat's pulse at the last survey and at the one before.
+    pulses: [[Pulse; SEATS]; 2],
+    surveyed_at: Instant,
+}
+
+/// A seat's token and beat.
+type Pulse = [u64; 2];
+
+fn pulse(memory: &SharedMemory, seat: Seat) -> Pulse {
+    [Field::Token, Field::Beat].map(|field| memory.load(seat.at(field)))
 }
 
 /// A number that no other member of the memory has had.
@@ -34,13 +47,21 @@ impl Roster {
         // Two files may be one memory, as the nodes of a device in two containers are.
         let inode = rustix::fs::fstat(&file).map(|status| (status.st_dev, status.st_ino));
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
-        Self { host: XxHash3_64::oneshot(format!("{:?}", (boot.ok(), inode)).as_bytes()), file }
+        let host = XxHash3_64::oneshot(format!("{:?}", (boot.ok(), inode)).as_bytes());
+        Self { file, host, pulses: [[[0; 2]; SEATS]; 2], surveyed_at: Instant::now() }
+    }
+
+    pub(super) fn survey_if_due(&mut self, memory: &SharedMemory) {
+        if self.surveyed_at.elapsed() > LONG_SILENCE {
+            (self.pulses[1], self.surveyed_at) = (self.pulses[0], Instant::now());
+            Seat::all().for_each(|seat| self.pulses[0][seat.index()] = pulse(memory, seat));
+        }
     }
 
     /// Takes a seat, and returns it with our token.
     pub(super) fn join(&self, memory: &SharedMemory) -> Result<(Seat, u64), Problem> {
         let token = next_token(memory);
-        let pulse = |seat: Seat| [Field::Token, Field::Beat].map(|it| memory.load(seat.at(it)));
+        let pulse = |seat| pulse(memory, seat);
         let (start, before) = (Instant::now(), Seat::all().map(pulse).collect::<Vec<_>>());
         loop {
             let has_waited = start.elapsed() > SILENCE;
@@ -93,11 +114,13 @@ impl Roster {
         }
     }
 
-    /// For any seat but ours. A member on another host gets the benefit of the doubt.
+    /// For any seat but ours.
     pub(super) fn is_alive(&self, memory: &SharedMemory, seat: Seat) -> bool {
-        memory.load(seat.at(Field::Token)) != 0
-            && (!self.is_near(memory, seat)
-                || self.lock(seat, libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK))
+        match pulse(memory, seat) {
+            [0, _] => false,
+            now if !self.is_near(memory, seat) => now != self.pulses[1][seat.index()],
+            _ => self.lock(seat, libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK),
+        }
     }
 }
 
