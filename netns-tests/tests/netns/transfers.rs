@@ -10,13 +10,19 @@ const OPERATIONS: [&str; 4] = ["write", "read", "send", "send --lat"];
 
 #[test]
 fn the_demo_verifies_every_operation() {
-    let reports = Process::run(Command::new(built("anyrdma")).args(["demo", "--json"])).json();
+    demonstrate(&[], "xdp");
+    demonstrate(&["--link", "shm"], "shm");
+}
+
+fn demonstrate(flags: &[&str], link: &str) {
+    let reports =
+        Process::run(Command::new(built("anyrdma")).args(["demo", "--json"]).args(flags)).json();
     let reports = reports.as_array().unwrap();
     assert_eq!(reports.len(), 7);
     assert!(
         reports
             .iter()
-            .all(|report| report["verified_bytes"].as_u64() > Some(0) && report["link"] == "xdp")
+            .all(|report| report["verified_bytes"].as_u64() > Some(0) && report["link"] == link)
     );
 }
 

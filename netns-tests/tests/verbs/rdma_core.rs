@@ -26,6 +26,11 @@ const EXCUSES: [(&str, &[&str]); 11] = [
     ("objects shared between processes", &["Importing a device is not supported"]),
 ];
 
+#[test]
+fn the_suite_passes_on_shm() {
+    the_suite_passes(&Launcher::new(Setting::Shm));
+}
+
 in_each_setting!(the_suite_passes);
 fn the_suite_passes(launcher: &Launcher) {
     let unpack =

@@ -1,6 +1,6 @@
 //! RDMA on an ordinary Linux network interface.
 //!
-//! An [`Endpoint`] speaks RoCEv2 through AF_XDP or UDP sockets, from inside your process. Posting and
+//! An [`Endpoint`] speaks RoCEv2 through AF_XDP, UDP sockets or shared memory, from inside your process. Posting and
 //! polling drive it on the calling thread, and a sleeping thread takes over whenever they stop.
 //! The same endpoint speaks Unified Bus through [`ub`], and [`reflect`] has completions that mean
 //! "committed" over either.

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use anyrdma::{Config, Endpoint, LinkChoice};
+use anyrdma::{Config, Endpoint, LinkChoice, LinkKind};
 use anyrdma_lab::{Pair, Wiring};
 
 use crate::endpoint_args::EndpointArgs;
@@ -70,7 +70,15 @@ impl Stage {
         let mut config =
             if config.named_memory().is_some() { config.clone() } else { on(LinkChoice::Udp) };
         config.iface = Some(if pair.is_some() { wiring.interface } else { "lo".to_owned() });
-        Self::open(pair, &config)
+        if config.link != LinkChoice::Shm || config.shm_path.is_some() {
+            return Self::open(pair, &config);
+        }
+        let memory = format!("/dev/shm/anyrdma-demo-{}", std::process::id());
+        config.shm_path = Some(memory.clone().into());
+        let stage = Self::open(pair, &config);
+        // It lasts for as long as it is mapped.
+        let _ = std::fs::remove_file(memory);
+        stage
     }
 
     fn open(pair: Option<Pair>, config: &Config) -> Result<Self> {
@@ -118,6 +126,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let stage = Stage::build(&args.endpoint.resolve()?)?;
     if !json {
         let way = match &stage.pair {
+            _ if stage.client.links()[0] == LinkKind::Shm => "through shared memory".to_owned(),
             Some(Pair { a, b }) => format!("from {} to {} across a veth pair", a.ipv4, b.ipv4),
             None => "on loopback".to_owned(),
         };

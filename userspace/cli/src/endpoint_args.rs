@@ -20,7 +20,7 @@ pub(crate) struct EndpointArgs {
     /// The file or DAX device of shm, which then is the only link [default: /dev/shm/anyrdma-UID]
     #[arg(long, global = true, value_name = "FILE")]
     shm_path: Option<String>,
-    /// Whether to poll that memory while idle, as hosts that share one must: on or off [default: off]
+    /// Whether to poll that memory while idle, and not wait to be woken: on or off [default: off]
     #[arg(long, global = true, value_name = "SWITCH")]
     shm_poll: Option<String>,
     /// Congestion control: swift, dcqcn, eqds, nscc, ldcp, caqm or none, with parameters as in
