@@ -167,7 +167,7 @@ fn bad_usage_or_settings_exit_with_2_and_name_the_fix() {
         ("perf serve --tag-type 0x0800", "EtherType"),
         ("perf serve --cc eqds --extension off", "needs the extension"),
         ("run --cc caqm true", "RoCE lacks"),
-        ("perf serve --link shm", "use udp or xdp"),
+        ("perf serve --link shn", "did you mean `shm`"),
         ("perf serve --config /no/such/file", "/no/such/file"),
         ("perf serve", "unknown interface \"no-such-name\""),
         ("perf write nowhere", "invalid IP address"),
