@@ -143,7 +143,8 @@ pub struct QpFailure {
 impl QpFailure {
     #[cold]
     pub(crate) fn of(
-        (device, links): (&roce::Device, &Links),
+        device: &roce::Device,
+        links: &Links,
         qpn: Qpn,
         completion: Option<Completion>,
     ) -> Self {

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use anyrdma::Endpoint;
+use anyrdma::{Endpoint, LinkKind};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, acceptfrom_with};
@@ -69,9 +69,7 @@ impl Drop for Listener {
 }
 
 fn beside(memory: &Path, server: SocketAddr) -> PathBuf {
-    let mut name = memory.as_os_str().to_owned();
-    name.push(format!(".{server}"));
-    name.into()
+    memory.with_added_extension(server.to_string())
 }
 
 /// Listens on every address, and says so.
@@ -150,9 +148,12 @@ pub(crate) fn dial(server: SocketAddr, memory: Option<&Path>, command: &str) -> 
     }
 }
 
-/// The address of our end, unless it is a Unix socket.
-pub(crate) fn local_ip(stream: &TcpStream) -> Option<IpAddr> {
-    Some(stream.local_addr().ok()?.ip().to_canonical())
+/// The address that the stream uses here. Shared memory has nothing to do with that.
+pub(crate) fn local_ip(stream: &TcpStream, endpoint: &Endpoint) -> IpAddr {
+    match stream.local_addr() {
+        Ok(address) if endpoint.links()[0] != LinkKind::Shm => address.ip().to_canonical(),
+        _ => endpoint.addresses()[0],
+    }
 }
 
 pub(crate) fn send(mut stream: &TcpStream, message: &impl serde::Serialize) -> io::Result<()> {

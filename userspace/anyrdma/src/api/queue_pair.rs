@@ -316,6 +316,6 @@ impl Drop for QueuePair {
 #[cold]
 pub(super) fn explain(handle: &Handle, qpn: Qpn, completion: Option<Completion>) -> Error {
     Error::Failed(Box::new(
-        handle.with(|engine| QpFailure::of((&engine.device, &engine.links), qpn, completion)),
+        handle.with(|engine| QpFailure::of(&engine.device, &engine.links, qpn, completion)),
     ))
 }

@@ -414,7 +414,7 @@ impl Engine {
             while let Some(event) = self.device.poll_event() {
                 // An observer's users see only a status code.
                 if let Event::Failed(qpn, _) = event {
-                    tracing::warn!("{}", QpFailure::of((&self.device, &self.links), qpn, None));
+                    tracing::warn!("{}", QpFailure::of(&self.device, &self.links, qpn, None));
                 }
                 observer(event);
             }

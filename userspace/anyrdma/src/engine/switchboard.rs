@@ -121,13 +121,14 @@ impl Switchboard {
         let mut busy = Vec::new();
         'frames: for (since, frame) in std::mem::take(&mut self.waiting) {
             let names = owners(&frame);
-            if mailbox.is_none() && pass_in_memory(&frame, links) {
+            if mailbox.is_none() && pass_in_memory(&frame, &names, links) {
                 continue;
             }
             let own_slot = Name::Slot(links.intake.slot);
             let is_ours = |name: &Name| *name == own_slot || self.claims.contains_key(name);
+            let mailbox = mailbox.filter(|_| !names.iter().any(is_ours));
             for &name in &names {
-                let Some(mailbox) = mailbox.filter(|_| !names.iter().any(is_ours)) else { break };
+                let Some(mailbox) = mailbox else { break };
                 let sent = if busy.contains(&name) {
                     Err(ErrorKind::WouldBlock)
                 } else {
@@ -175,21 +176,22 @@ impl Switchboard {
 
 /// Sends one of our own messages through the named memory.
 pub(super) fn send_in_memory(frame: &[u8], peer: IpAddr, links: &mut Links) {
+    let names = owners(frame);
     // A client that gives up before the reply does not know which endpoint has its request.
-    if let (Some(Name::Slot(0)), Some(shm)) = (owners(frame).first(), links.shm()) {
+    if let (Some(Name::Slot(0)), Some(shm)) = (names.first(), links.shm()) {
         shm.member.slots_at(peer).into_iter().for_each(|slot| shm.pass(slot, frame));
-    } else if !pass_in_memory(frame, links) {
+    } else if !pass_in_memory(frame, &names, links) {
         // The switchboard waits for a listener, or answers in place of the dead.
         links.intake.set_aside(frame, &mut links.counters);
     }
 }
 
 /// Sends a frame to the member of the named memory that it is for, if that is alive and is not us.
-fn pass_in_memory(frame: &[u8], links: &mut Links) -> bool {
+fn pass_in_memory(frame: &[u8], names: &[Name], links: &mut Links) -> bool {
     let (Some(shm), Ok(datagram)) = (links.shm(), Datagram::parse_ethernet(frame.into())) else {
         return false;
     };
-    let recipient = match owners(frame).first() {
+    let recipient = match names.first() {
         Some(&Name::Port(space, server)) => {
             shm.member.listener(datagram.destination, space, server)
         }

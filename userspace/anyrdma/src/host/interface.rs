@@ -41,10 +41,10 @@ impl Interface {
         config: &Config,
         peer: Option<IpAddr>,
     ) -> Result<Self> {
-        if config.named_memory().is_none() {
-            return Self::select(netlink, config.iface.as_deref(), peer);
-        }
         let name = config.iface.as_deref();
+        if config.named_memory().is_none() {
+            return Self::select(netlink, name, peer);
+        }
         let mut lender = Self::select(netlink, name, None)
             .or_else(|error| Self::select(netlink, name, peer).map_err(|_| error))?;
         lender.addresses.sort_by_key(|ip| (ip.is_ipv6(), is_link_local(*ip), ip.is_loopback()));

@@ -209,11 +209,10 @@ impl Links {
     /// For RoCE frames that do not come through a link.
     pub(crate) fn inlet<'a>(&'a mut self, now: Instant, device: &'a mut Device) -> Inlet<'a> {
         let Self { intake, capture, counters, .. } = self;
-        let (will_return, is_shm_busy) = (false, false);
         Inlet {
             now,
-            will_return,
-            is_shm_busy,
+            will_return: false,
+            is_shm_busy: false,
             device,
             ub: None,
             link: 0,

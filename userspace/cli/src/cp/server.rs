@@ -85,10 +85,9 @@ impl Server<'_> {
     }
 
     /// Unless an interface was named, the client's choice of address decides, such as 127.0.0.1.
-    fn endpoint(&self, dialled: Option<IpAddr>) -> Result<Endpoint> {
+    fn endpoint(&self, stream: &TcpStream) -> Result<Endpoint> {
         let mut endpoints = self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
-        let dialled = dialled.filter(|_| self.config.named_memory().is_none());
-        let dialled = dialled.unwrap_or(endpoints[0].addresses()[0]);
+        let dialled = tcp::local_ip(stream, &endpoints[0]);
         let suits = |endpoint: &&Endpoint| {
             self.config.iface.is_some() || endpoint.addresses().contains(&dialled)
         };
@@ -104,7 +103,7 @@ impl Server<'_> {
 
     fn receive(&self, stream: &TcpStream, offer: &Offer) -> Result<()> {
         let begin = || {
-            let endpoint = self.endpoint(tcp::local_ip(stream))?;
+            let endpoint = self.endpoint(stream)?;
             let arrival = self.store.begin(offer)?;
             anyhow::Ok((endpoint, arrival.kept()?, arrival))
         };

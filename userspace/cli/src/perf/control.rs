@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use anyrdma::{Endpoint, LinkKind};
+use anyrdma::Endpoint;
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
@@ -69,10 +69,8 @@ impl Control {
         Ok(())
     }
 
-    /// The address that the stream uses here. Shared memory has nothing to do with that.
     pub(super) fn local_ip(&self, endpoint: &Endpoint) -> IpAddr {
-        let is_on_network = endpoint.links()[0] != LinkKind::Shm;
-        tcp::local_ip(&self.stream).filter(|_| is_on_network).unwrap_or(endpoint.addresses()[0])
+        tcp::local_ip(&self.stream, endpoint)
     }
 
     pub(super) fn send(&self, message: &Message) -> Result<()> {

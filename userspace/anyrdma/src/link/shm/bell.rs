@@ -73,7 +73,5 @@ impl Bell {
 }
 
 fn file_of(memory: &Path, seat: Seat) -> PathBuf {
-    let mut name = memory.as_os_str().to_owned();
-    name.push(format!(".bell{}", seat.slot()));
-    name.into()
+    memory.with_added_extension(format!("bell{}", seat.slot()))
 }
