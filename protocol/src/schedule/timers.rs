@@ -15,6 +15,8 @@ pub(crate) struct Timers {
     queue: KeyedPriorityQueue<usize, Reverse<Instant>, FxBuildHasher>,
     /// The queue's deadlines by index, to spare the common case a hash lookup.
     deadlines: Vec<Option<Instant>>,
+    /// The first of them, which every poll asks for.
+    earliest: Option<Instant>,
 }
 
 impl Timers {
@@ -33,19 +35,25 @@ impl Timers {
         {
             self.deadlines[index] = Some(deadline);
             self.queue.push(index, Reverse(deadline));
+            self.earliest = Instant::earliest(self.earliest, Some(deadline));
         }
     }
 
     #[inline]
     pub(crate) fn earliest(&self) -> Option<Instant> {
-        self.queue.peek().map(|(_, deadline)| deadline.0)
+        self.earliest
     }
 
     #[inline]
     pub(crate) fn pop_due(&mut self, now: Instant) -> Option<usize> {
-        self.earliest().filter(|&deadline| deadline <= now)?;
+        self.earliest.filter(|&deadline| deadline <= now).and_then(|_| self.pop())
+    }
+
+    #[cold]
+    fn pop(&mut self) -> Option<usize> {
         let (index, _) = self.queue.pop()?;
         self.deadlines[index] = None;
+        self.earliest = self.queue.peek().map(|(_, deadline)| deadline.0);
         Some(index)
     }
 }

@@ -139,6 +139,9 @@ impl Engine {
     #[inline]
     pub(super) fn send_data(&mut self, now: Instant) -> usize {
         self.queued_posts = 0;
+        if self.links.pacer.is_none() && !self.has_any_data() {
+            return 0;
+        }
         let Self { device, links, is_ub_first, .. } = self;
         let batch = links.budget(now);
         let Some(ub) = self.ub.as_mut().filter(|ub| ub.has_data()) else {

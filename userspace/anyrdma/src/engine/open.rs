@@ -18,7 +18,7 @@ use crate::capture::Capture;
 use crate::host::Interface;
 use crate::link::shm::{self, Member, ShmLink};
 use crate::link::udp::{Setup, UdpLink};
-use crate::link::{self, Intake, Link, Links, Pacer, Seat};
+use crate::link::{self, AnyLink, Intake, Link, Links, Pacer, Seat};
 use crate::share::name::Mailbox;
 use crate::share::{Port, Slot};
 use crate::{Config, Error, Result, raw};
@@ -27,7 +27,7 @@ use crate::{Config, Error, Result, raw};
 struct Reach {
     slot: u8,
     mailbox: Option<Mailbox>,
-    links: Vec<Box<dyn Link>>,
+    links: Vec<AnyLink>,
     switchboard: Result<Switchboard, String>,
 }
 
@@ -83,15 +83,15 @@ impl Reach {
         let slot = member.slot();
         let link = ShmLink::open(member, config, mtu).map_err(Error::system("open a socket"))?;
         let switchboard = Switchboard::new(None, Connections::new(manager(slot, mtu)?, None));
-        Ok(Self { slot, mailbox: None, links: vec![Box::new(link)], switchboard: Ok(switchboard) })
+        Ok(Self { slot, mailbox: None, links: vec![link.into()], switchboard: Ok(switchboard) })
     }
 
     fn on_network(interface: &Interface, config: &Config, mtu: Mtu) -> Result<Self> {
-        let (slot, mut links) = (Slot::claim()?, Vec::<Box<dyn Link>>::new());
+        let (slot, mut links) = (Slot::claim()?, Vec::<AnyLink>::new());
         let share = Port::join(&slot);
         let seat = Seat { slot: slot.number, has_socket: share.is_ok() };
         if let Some(xdp) = link::open_xdp(interface, config, mtu, seat)? {
-            links.push(Box::new(xdp));
+            links.push(xdp.into());
         }
         let is_secondary = !links.is_empty();
         let setup = Setup {
@@ -106,9 +106,9 @@ impl Reach {
             Ok((port, sockets)) => {
                 let (udp, common, courier) = UdpLink::open(sockets, &setup)
                     .map_err(Error::system("open the UDP sockets"))?;
-                links.push(Box::new(udp));
+                links.push(udp.into());
                 if let Some(shm) = join_neighbours(&port, slot.number, config, mtu) {
-                    links.push(Box::new(shm));
+                    links.push(shm.into());
                 }
                 let connections = Connections::new(manager(slot.number, mtu)?, Some(courier));
                 Ok(Switchboard::new(Some((port, common)), connections))

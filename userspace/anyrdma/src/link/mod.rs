@@ -19,6 +19,7 @@ use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 use anyrdma_protocol::wire::ub;
+use enum_dispatch::enum_dispatch;
 
 use crate::capture::Capture;
 
@@ -37,7 +38,17 @@ pub(crate) const RECEIVE_BATCH: usize = 64;
 /// No packet makes a longer frame.
 pub(crate) const MAX_FRAME: usize = Envelope::MAX_LEN + (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 
-pub(crate) trait Link: Send {
+/// Not a trait object, since a poll makes a dozen calls, and some CPUs predict no indirect one.
+#[enum_dispatch(Link)]
+#[expect(clippy::large_enum_variant, reason = "an engine has three at most")]
+pub(crate) enum AnyLink {
+    Xdp(xdp::XdpLink),
+    Udp(udp::UdpLink),
+    Shm(shm::ShmLink),
+}
+
+#[enum_dispatch]
+pub(crate) trait Link {
     fn kind(&self) -> LinkKind;
 
     fn as_shm(&mut self) -> Option<&mut shm::ShmLink> {
@@ -95,7 +106,7 @@ pub(crate) trait Link: Send {
 }
 
 /// What Unified Bus knows of each of an engine's links.
-pub(crate) fn describe(links: &[Box<dyn Link>]) -> Vec<anyrdma_protocol::ub::Link> {
+pub(crate) fn describe(links: &[AnyLink]) -> Vec<anyrdma_protocol::ub::Link> {
     let described = links.iter().zip(0..).map(|(link, id)| anyrdma_protocol::ub::Link {
         id,
         max_window: link.max_window().try_into().unwrap_or(u16::MAX),

@@ -14,7 +14,7 @@ use anyrdma_protocol::wire::roce::Qpn;
 use rustc_hash::FxHashMap;
 
 use super::shm::{Member, ShmLink};
-use super::{Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode};
+use super::{AnyLink, Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode};
 use crate::Result;
 use crate::capture::Capture;
 
@@ -59,7 +59,7 @@ struct Key {
 
 pub(crate) struct Links {
     /// The one to other hosts is the first, and `shm` the last.
-    links: Vec<Box<dyn Link>>,
+    links: Vec<AnyLink>,
     routes: Vec<Entry>,
     route_ids: FxHashMap<Key, RouteId>,
     shm_busy_until: Instant,
@@ -70,7 +70,7 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub(crate) fn new(links: Vec<Box<dyn Link>>, intake: Intake, capture: Capture) -> Self {
+    pub(crate) fn new(links: Vec<AnyLink>, intake: Intake, capture: Capture) -> Self {
         Self {
             links,
             routes: Vec::new(),
