@@ -1,5 +1,6 @@
 //! The `udp` link.
 
+use std::collections::HashSet;
 use std::net::UdpSocket;
 
 use anyrdma::{Endpoint, LinkChoice, Request};
@@ -61,6 +62,30 @@ fn each_segment_of_a_burst_is_sealed_for_the_id_that_the_kernel_gives_it() {
             && rows.iter().all(|row| row[1..] == ["0x60", "1"]),
         "{rows:?}"
     );
+}
+
+/// Each burst costs a system call, and its segments count their IP IDs up from 0.
+#[test]
+fn a_sprayed_write_of_64_kib_leaves_in_two_bursts() {
+    let (pair, file) = (pair(), tempfile::NamedTempFile::new().unwrap());
+    let near = open_with(&pair.a, |config| {
+        (config.link, config.cc) = (LinkChoice::Udp, "none".into());
+        config.capture = Some(file.path().into());
+    });
+    let (a, b) = connect(&near, &open_udp(&pair.b, None), |_| {});
+    let (local, remote) = (a.region(&random_bytes(64 << 10, 1)), b.region(&[0; 64 << 10]));
+    for _ in 0..10 {
+        a.qp.post(Request::write(&local, remote.remote())).unwrap();
+        a.wait();
+    }
+    drop((a, local, near));
+    let fields = ["infiniband.bth.psn", "ip.id"];
+    let mut rows = tshark(file.path(), "infiniband.bth.opcode in {6..8}", &fields);
+    // A busy host may make it resend. The first WRITE also waits for the extension to be agreed.
+    let mut seen = HashSet::new();
+    rows.retain(|row| seen.insert(row[0].clone()));
+    let bursts = |write: &[Vec<String>]| write.iter().filter(|row| row[1] == "0x0000").count();
+    assert_eq!(rows.chunks(64).skip(1).map(bursts).collect::<Vec<_>>(), [2; 9]);
 }
 
 #[test]

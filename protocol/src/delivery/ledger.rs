@@ -231,6 +231,15 @@ impl Ledger {
         }
     }
 
+    /// Such a link has had to cut here, and `packets` equal ones follow. The chunk ends here too,
+    /// unless they all fit in it.
+    #[inline]
+    pub fn on_cut(&mut self, packets: u64) {
+        if packets > self.chunk.left.into() {
+            self.chunk.left = 0;
+        }
+    }
+
     /// Records that the next `packets` sequence numbers leave now, with `bytes` of payload among
     /// them and `backlog` still to follow. Only a READ request stands for more than one packet.
     #[inline]

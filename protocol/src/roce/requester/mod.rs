@@ -10,7 +10,7 @@ use super::intake::Intake;
 use super::port::{Flow, Step};
 use super::resources::Context;
 use super::send_queue::{Abort, Request, SendQueue};
-use super::{Failure, Flags, Outlet, SendSettings};
+use super::{Failure, Flags, Outlet, SendSettings, Verb};
 use crate::Instant;
 use crate::congestion::{Control, Loss, Permit};
 use crate::delivery::{Ledger, Retries, RetryTimer};
@@ -187,6 +187,11 @@ impl Requester {
             (queue.backlog(request, offset + bytes), sequence + u64::from(packets));
         if offset == 0 {
             self.ledger.on_boundary();
+        } else if sequence == request.detail.first + 2
+            && matches!(request.detail.verb, Verb::Write { .. })
+        {
+            // A WRITE's first packet is longer than its second, and a shorter one ends a burst.
+            self.ledger.on_cut(request.detail.end - sequence);
         }
         // With the extension the responses are in the peer's flight, not in ours.
         let (counted, bytes) =

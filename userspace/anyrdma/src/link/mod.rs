@@ -60,6 +60,11 @@ pub(crate) trait Link {
 
     fn spread(&self) -> Spread;
 
+    /// The same for Unified Bus, whose packets are longer.
+    fn ub_spread(&self) -> Spread {
+        self.spread()
+    }
+
     /// The EtherType of the tags that it carries, or 0 if it does not build whole frames.
     fn tag_type(&self) -> u16 {
         0
@@ -110,7 +115,7 @@ pub(crate) fn describe(links: &[AnyLink]) -> Vec<anyrdma_protocol::ub::Link> {
     let described = links.iter().zip(0..).map(|(link, id)| anyrdma_protocol::ub::Link {
         id,
         max_window: link.max_window().try_into().unwrap_or(u16::MAX),
-        spread: link.spread(),
+        spread: link.ub_spread(),
         tag_type: link.tag_type(),
     });
     described.collect()

@@ -27,6 +27,9 @@ pub(crate) use socket::{Socket, set_option};
 
 /// A larger window adds only delay, at the speeds that sockets reach.
 const MAX_WINDOW_BYTES: u32 = 1 << 20;
+/// What a datagram has beyond its payload in the middle of a message.
+const ROCE_HEADERS: u32 = 12 + 4;
+const UB_HEADERS: u32 = anyrdma_protocol::wire::ub::OVERHEAD - 40 - 8;
 /// Beside `xdp`, a busy `shm` or another socket, one that has had no traffic for the first time is read once per the second.
 const QUIET: (Duration, Duration) = (Duration::from_millis(100), Duration::from_micros(100));
 
@@ -37,6 +40,7 @@ pub(crate) struct UdpLink {
     transmitter: Transmitter,
     max_window: u32,
     spread: Spread,
+    ub_spread: Spread,
     /// Whether another link carries most traffic, whose polls should not pay for a system call.
     is_secondary: bool,
 }
@@ -100,15 +104,17 @@ impl UdpLink {
         // The kernel charges a packet that comes alone a power of two, and its own record of it.
         let charge = (setup.mtu.bytes() + 512).next_power_of_two() + 256;
         ub.iter().try_for_each(|socket| socket.size_receive_buffer(setup.buffer).map(drop))?;
+        // A burst has one source port, and packets that leave one by one are ten times slower.
+        let spread = |headers| Spread {
+            chunk: setup.chunk.unwrap_or(transmitter::full_burst(setup.mtu.bytes() + headers)),
+            paths: setup.source_ports,
+        };
         let link = Self {
             roce: Inbound::new(own, Reframer::default()),
             ub: ub.map(|socket| Inbound::new(socket, Reframer::for_ub())),
             transmitter: Transmitter::open(setup.interface, setup.source_ports)?,
-            // A burst has one source port, and packets that leave one by one are ten times slower.
-            spread: Spread {
-                chunk: setup.chunk.unwrap_or(((64 << 10) / setup.mtu.bytes()).min(64) as u16),
-                paths: setup.source_ports,
-            },
+            spread: spread(ROCE_HEADERS),
+            ub_spread: spread(UB_HEADERS),
             max_window: (granted / charge).clamp(2, MAX_WINDOW_BYTES / setup.mtu.bytes()),
             is_secondary: setup.is_secondary,
         };
@@ -137,7 +143,11 @@ impl Link for UdpLink {
         self.spread
     }
 
-    /// Two full bursts.
+    fn ub_spread(&self) -> Spread {
+        self.ub_spread
+    }
+
+    /// Two full bursts. Full-sized packets end a batch earlier, where a burst ends.
     fn batch(&self) -> usize {
         128
     }

@@ -28,6 +28,11 @@ const MAX_PACKET: usize = (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 /// A socket that takes nothing for this long has filled up with packets for a dead neighbour.
 const STALL_TIMEOUT: Duration = Duration::from_millis(20);
 
+/// How many datagrams of `len` bytes make a full burst.
+pub(super) fn full_burst(len: u32) -> u16 {
+    (MAX_BURST_BYTES / len as usize).min(MAX_SEGMENTS.into()) as u16
+}
+
 #[derive(Clone, Copy)]
 struct Burst {
     socket: usize,
@@ -72,16 +77,19 @@ impl Transmitter {
             buffer: vec![0; BUFFER].into(),
             used: HEADROOM,
             bursts: VecDeque::with_capacity(MAX_BURSTS),
-
             refused: 0,
             stalled: 0,
             last_error: None,
         })
     }
 
+    /// A full burst leaves before the next is begun, which a batch's end would cut in two.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.used + MAX_PACKET <= BUFFER && self.bursts.len() < MAX_BURSTS
+        let is_full = |burst: &Burst| burst.len + burst.headers.segment > MAX_BURST_BYTES;
+        self.used + MAX_PACKET <= BUFFER
+            && self.bursts.len() < MAX_BURSTS
+            && !self.bursts.back().is_some_and(is_full)
     }
 
     #[inline]
