@@ -143,7 +143,7 @@ impl Sender for Spender {
 
     fn on_send(&mut self, _: Instant, packet: &Departure) -> Feedback {
         let overhead = u64::from(LinkInfo::OVERHEAD);
-        self.spent += u64::from(packet.bytes) + overhead;
+        self.spent += u64::from(packet.bytes) + u64::from(packet.packets) * overhead;
         self.backlog = packet.backlog + packet.backlog.div_ceil(self.mtu) * overhead;
         Feedback::default()
     }

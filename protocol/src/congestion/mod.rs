@@ -224,11 +224,11 @@ pub struct Flight {
     pub bytes: u64,
 }
 
-/// A packet that has left, or the packets that a READ request has asked for.
+/// Packets that have left, or that a READ request has asked for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Departure {
-    /// One, except for a READ request to a standard peer.
+    /// One, except within a [chunk](LinkInfo::chunk), and for a READ request to a standard peer.
     pub packets: u32,
     /// Their payload.
     pub bytes: u32,

@@ -280,6 +280,39 @@ impl Ledger {
         Stamp { path, feedback, resent }
     }
 
+    /// How many new packets may follow the last one with no decision on any, and on which path.
+    /// There is room for one more after them, which can ask for an acknowledgement.
+    #[inline]
+    pub(crate) fn run(&self) -> Option<(u32, PathId)> {
+        if self.chunk.left < 3 || self.has_resend() || self.is_cramped() {
+            return None;
+        }
+        let flight = Some(self.flight().packets).filter(|&flight| flight > 0)?;
+        let room = self.window().saturating_sub(flight).min(self.chunk.left.into());
+        Some((room.checked_sub(1)?, self.chunk.path))
+    }
+
+    /// Records that some full packets of the [`run`](Self::run) have left.
+    #[inline]
+    pub(crate) fn on_run(&mut self, now: Instant, packets: u32, backlog: u64) {
+        let (path, bytes) = (self.chunk.path, packets * u32::from(self.mtu));
+        let record = Record {
+            sent_at: now,
+            bytes: self.mtu,
+            path,
+            timed: true,
+            is_asked_for: false,
+            starts_chunk: false,
+            is_marked: false,
+            fate: Fate::InFlight,
+        };
+        (0..packets).for_each(|_| self.push(record));
+        self.next += u64::from(packets);
+        self.bytes_in_flight += u64::from(bytes);
+        self.chunk.left -= packets as u16;
+        self.depart(now, Departure { packets, bytes, backlog, path, resent: false });
+    }
+
     #[inline]
     pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
         if self.chunk.left == 0 {

@@ -83,6 +83,12 @@ impl<'a> Source<'a> {
         self.len == 0
     }
 
+    /// Moves on to the equally many bytes that follow, which must be there.
+    #[inline]
+    pub(crate) fn advance(&mut self) {
+        self.offset += self.len;
+    }
+
     /// Fills `out` with the next bytes. Fails if fewer remain.
     #[inline]
     pub fn read(&mut self, memory: &impl Memory, out: &mut [u8]) -> Result<(), Fault> {

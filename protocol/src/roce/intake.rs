@@ -135,7 +135,7 @@ impl Intake {
     }
 
     /// The stream has got as far as `expected`. Returns that packet, if it has come.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance_to(
         &mut self,
         shared: &mut Resources,

@@ -69,12 +69,24 @@ pub struct Transmit<'a> {
 }
 
 impl Transmit<'_> {
-    /// What the packet costs its queue pair's turn. Headers count too, and a little more, because
-    /// a software link pays mostly per packet.
+    /// Turns it into the next packet of its [run](Outlet::send_run).
+    #[inline]
+    pub fn advance(&mut self) {
+        self.header.bth.psn = Psn::new(self.header.bth.psn.get() + 1);
+        self.payload.advance();
+    }
+
     #[inline]
     pub(super) fn cost(&self) -> u32 {
-        self.payload.len() as u32 + 256
+        cost(self.payload.len() as u32)
     }
+}
+
+/// What a packet costs its queue pair's turn. Headers count too, and a little more, because
+/// a software link pays mostly per packet.
+#[inline]
+pub(super) fn cost(payload: u32) -> u32 {
+    payload + 256
 }
 
 /// Takes a device's packets.
@@ -89,12 +101,25 @@ pub trait Outlet {
 
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
+
+    /// Takes as many of `count` packets as there is room for, and says how many. They are from the
+    /// middle of one message, so each is the one before, [advanced](Transmit::advance).
+    fn send_run(&mut self, mut packet: Transmit<'_>, count: u32) -> Result<u32, Fault> {
+        for sent in 0..count {
+            if !self.has_room(packet.route) {
+                return Ok(sent);
+            }
+            self.send(&packet)?;
+            packet.advance();
+        }
+        Ok(count)
+    }
 }
 
 /// What came of offering a queue pair the chance to send one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    /// It sent one, at this [cost](Transmit::cost).
+    /// It sent one, at this [`cost`].
     Sent(u32),
     /// It has nothing to send until a post, a packet or a timer.
     Idle,

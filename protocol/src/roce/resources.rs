@@ -92,7 +92,7 @@ pub(super) struct Context<'a> {
 impl Context<'_> {
     /// Checks a peer's access to `len` bytes from `offset` of `target`.
     /// As the specification says, an empty range needs no valid key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(
         &self,
         target: Reth,

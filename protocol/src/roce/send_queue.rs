@@ -194,7 +194,7 @@ impl SendQueue {
     }
 
     /// Builds the packet of `request` with this sequence number. For a READ it asks for `packets`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn packet(
         &self,
         cx: &Context<'_>,

@@ -69,7 +69,7 @@ pub struct Datagram<'a> {
 
 impl<'a> Datagram<'a> {
     /// Parses an Ethernet frame with at most one tag: a VLAN's, or a [`Tag`] of any type.
-    #[inline]
+    #[inline(always)]
     pub fn parse_ethernet(frame: Chunks<'a>) -> Result<Self, Malformed> {
         let ethernet = Ethernet2HeaderSlice::from_slice(frame.head()).map_err(truncated)?;
         Self::parse(ethernet.ether_type().0, frame, Ethernet2Header::LEN)
@@ -79,7 +79,7 @@ impl<'a> Datagram<'a> {
     ///
     /// A datagram with whole headers but wrong lengths is returned, so that its ports can be seen.
     /// [`check_length`](Self::check_length) tells.
-    #[inline]
+    #[inline(always)]
     pub fn parse(ether_type: u16, frame: Chunks<'a>, mut offset: usize) -> Result<Self, Malformed> {
         let from = |offset| frame.head().get(offset..).ok_or(Malformed::Truncated);
         let mut ether_type = EtherType(ether_type);

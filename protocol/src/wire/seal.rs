@@ -26,7 +26,7 @@ impl Seal {
     pub(super) const UB: Self = Self { port: ub::PORT, initial: 0, variant: None };
 
     /// The ICRC, in wire order, of a packet whose variant fields are masked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn compute<'a>(self, parts: impl Iterator<Item = &'a [u8]>) -> [u8; ICRC_LEN] {
         let mut crc = Hasher::new_with_initial(self.initial);
         parts.for_each(|part| crc.update(part));

@@ -44,6 +44,10 @@ impl Capture {
         })))
     }
 
+    pub(crate) fn is_on(&self) -> bool {
+        self.0.is_some()
+    }
+
     #[inline]
     pub(crate) fn record(&mut self, frame: Chunks<'_>) {
         if self.0.is_some() {

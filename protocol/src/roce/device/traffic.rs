@@ -133,7 +133,12 @@ impl Device {
                 let for_requests = allowance.min(admitted).saturating_sub(spent);
                 step = entry.queue_pair.poll_transmit(now, &mut self.shared, for_requests, outlet);
                 let Step::Sent(cost) = step else { break };
-                (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
+                let most = (budget - sent - 1).try_into().unwrap_or(u32::MAX);
+                let limits = (most, for_requests.saturating_sub(cost));
+                let (more, run_cost) =
+                    entry.queue_pair.poll_run(now, &mut self.shared, limits, outlet);
+                (sent, blocked) = (sent + 1 + more as usize, 0);
+                spent = spent.saturating_add(cost + run_cost);
             }
             match step {
                 Step::Sent(_) if entry.queue_pair.wants_turn() => self.ready.charge(spent),

@@ -7,7 +7,7 @@ use crate::Instant;
 use crate::congestion::{Arrival, Control, Feedback};
 use crate::memory::Memory;
 use crate::roce::intake::flow_id;
-use crate::roce::port::Step;
+use crate::roce::port::{Step, cost};
 use crate::roce::resources::Resources;
 use crate::roce::{Event, Incoming, Outlet, State, unreliable};
 use crate::wire::extension::Stream;
@@ -161,6 +161,29 @@ impl QueuePair {
             }
         }
         outcome
+    }
+
+    /// Follows a packet with up to `most` cheap ones, within `allowance`. Returns how many, and their cost.
+    #[inline]
+    pub(in crate::roce) fn poll_run(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        (most, allowance): (u32, u32),
+        outlet: &mut impl Outlet,
+    ) -> (u32, u32) {
+        // Responses take turns with requests, packet by packet.
+        if self.spread.chunk < 2 || self.owes_response() {
+            return (0, 0);
+        }
+        let cx = &mut self.context(now, shared);
+        let Outbound::Reliable(requester) = &mut self.outbound else { return (0, 0) };
+        let run = requester.poll_run(cx, &self.sends, &self.flow, (most, allowance), outlet);
+        let sent = run.unwrap_or_else(|abort| {
+            self.abort(shared, abort);
+            0
+        });
+        (sent, sent * cost(self.flow.mtu.bytes()))
     }
 
     #[inline]

@@ -46,7 +46,7 @@ impl Bth {
     }
 
     #[inline]
-    fn to_bytes(self, pad: usize) -> [u8; Self::LEN] {
+    pub(super) fn to_bytes(self, pad: usize) -> [u8; Self::LEN] {
         let flags = u8::from(self.solicited) << 7 | (pad as u8) << 4;
         let [p0, p1] = self.p_key.to_be_bytes();
         let becn = Self::BECN * u8::from(self.opcode == Opcode::CNP);
@@ -151,7 +151,7 @@ impl Header {
     }
 
     /// Parses the headers at the start of `bytes`. Also returns their length and the pad count.
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(bytes: &[u8]) -> Result<(Self, usize, usize), Malformed> {
         let mut reader = Reader(bytes);
         let raw = reader.take()?;
@@ -245,7 +245,7 @@ impl Operation {
         Opcode(service as u8 | code)
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse(opcode: Opcode, reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         use Position::{First, Last, Middle, Only};
         const VARIANTS: [(Position, bool); 6] = [

@@ -2,10 +2,10 @@
 
 mod aeth;
 mod header;
-
 mod numbers;
 mod opcode;
 mod packet;
+mod run;
 
 pub use aeth::{Aeth, Nak, RnrDelay, Syndrome};
 pub use header::{Bth, Deth, Header, Operation, Reth};
@@ -14,6 +14,7 @@ pub use super::reframe::Reframer;
 pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
 pub use packet::{Outgoing, Packet, has_valid_icrc, trimmed};
+pub use run::Run;
 
 /// The UDP destination port, in both directions.
 pub const PORT: u16 = 4791;

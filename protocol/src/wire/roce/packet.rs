@@ -16,7 +16,7 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload. This skips the ICRC: see [`has_valid_icrc`].
-    #[inline]
+    #[inline(always)]
     pub fn parse(datagram: &Datagram<'a>) -> Result<Self, Malformed> {
         datagram.check_length()?;
         let bytes = datagram.payload;

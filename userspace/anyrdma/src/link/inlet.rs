@@ -61,7 +61,7 @@ impl Inlet<'_> {
                 self.deliver_ub(frame.head(), &datagram, wire::ub::has_valid_icrc(&datagram))
             }
             Ok(datagram) => {
-                self.deliver(&datagram, Packet::parse(&datagram), roce::has_valid_icrc(&datagram))
+                self.hand_up(&datagram, &parse(&datagram), roce::has_valid_icrc(&datagram))
             }
             Err(_) => self.counters.dropped_malformed += 1,
         }
@@ -97,13 +97,12 @@ impl Inlet<'_> {
                 self.deliver_ub(frame, datagram, is_intact)
             };
         }
-        let packet = Packet::parse(datagram);
-        if is_intact
-            && packet.is_ok_and(|packet| packet.header.bth.dest_qp.slot() != self.intake.slot)
-        {
+        let incoming = parse(datagram);
+        let is_stray = |it: &Incoming<'_>| it.packet.header.bth.dest_qp.slot() != self.intake.slot;
+        if is_intact && incoming.as_ref().is_ok_and(is_stray) {
             self.intake.set_aside(frame, self.counters);
         } else if self.admits(frame, datagram) {
-            self.deliver(datagram, packet, is_intact);
+            self.hand_up(datagram, &incoming, is_intact);
         }
     }
 
@@ -148,17 +147,31 @@ impl Inlet<'_> {
         packet: Result<Packet<'_>, Malformed>,
         is_intact: bool,
     ) {
+        self.hand_up(datagram, &packet.map(|packet| Incoming::new(datagram, packet)), is_intact);
+    }
+
+    #[inline]
+    fn hand_up(
+        &mut self,
+        datagram: &Datagram<'_>,
+        incoming: &Result<Incoming<'_>, Malformed>,
+        is_intact: bool,
+    ) {
         if !is_intact && let Some(bth) = roce::trimmed(datagram) {
             return self.device.handle_trimmed(self.now, datagram.source, &bth);
         }
-        match packet {
-            Ok(packet) if is_intact => self.device.handle_packet(
-                self.now,
-                &Incoming::new(datagram, packet),
-                &mut HostMemory,
-            ),
+        match incoming {
+            Ok(incoming) if is_intact => {
+                self.device.handle_packet(self.now, incoming, &mut HostMemory)
+            }
             Ok(_) => self.counters.dropped_bad_icrc += 1,
             Err(_) => self.counters.dropped_malformed += 1,
         }
     }
+}
+
+/// The result is built in place, since copying fields that have only just been written stalls.
+#[inline(always)]
+fn parse<'a>(datagram: &Datagram<'a>) -> Result<Incoming<'a>, Malformed> {
+    Ok(Incoming::new(datagram, Packet::parse(datagram)?))
 }

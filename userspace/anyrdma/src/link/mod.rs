@@ -16,6 +16,7 @@ use std::os::fd::RawFd;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 use anyrdma_protocol::wire::ub;
@@ -99,6 +100,12 @@ pub(crate) trait Link {
         packet: Packet<'_>,
         capture: &mut Capture,
     ) -> Result<(), Fault>;
+
+    /// Stages up to `count` packets of a [run](anyrdma_protocol::roce::Outlet::send_run) at once,
+    /// if it can, and says how many. The packet before them has just been staged.
+    fn extend(&mut self, _: &Envelope, _: Transmit<'_>, _count: u32) -> Result<u32, Fault> {
+        Ok(0)
+    }
 
     /// Sends what is staged.
     fn flush(&mut self, now: Instant);

@@ -256,6 +256,24 @@ impl Outlet for Links {
         charge(&mut self.pacer, envelope, Packet::Roce(packet));
         self.links[link].stage(envelope, Packet::Roce(packet), &mut self.capture)
     }
+
+    fn send_run(&mut self, mut packet: Transmit<'_>, count: u32) -> Result<u32, Fault> {
+        let Entry { link, envelope, .. } = &self.routes[packet.route.0 as usize];
+        let link = &mut self.links[*link];
+        // A capture needs whole frames, and a pacer counts each.
+        let goes_singly = self.capture.is_on() || self.pacer.is_some();
+        let mut sent = 0;
+        while sent < count && link.has_room(envelope) {
+            charge(&mut self.pacer, envelope, Packet::Roce(&packet));
+            link.stage(envelope, Packet::Roce(&packet), &mut self.capture)?;
+            packet.advance();
+            sent += 1;
+            if !goes_singly && let more @ 1.. = link.extend(envelope, packet, count - sent)? {
+                return Ok(sent + more);
+            }
+        }
+        Ok(sent)
+    }
 }
 
 impl ub::Outlet for Links {

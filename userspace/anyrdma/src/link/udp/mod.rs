@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
@@ -181,6 +182,15 @@ impl Link for UdpLink {
             _ => self.roce.has_sent = true,
         }
         self.transmitter.stage(envelope, packet, capture)
+    }
+
+    fn extend(
+        &mut self,
+        envelope: &Envelope,
+        packet: Transmit<'_>,
+        count: u32,
+    ) -> Result<u32, Fault> {
+        self.transmitter.extend(envelope, packet, count)
     }
 
     fn flush(&mut self, now: Instant) {

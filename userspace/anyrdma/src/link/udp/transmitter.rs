@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::Fault;
-
+use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::Mtu;
+use anyrdma_protocol::wire::roce::{Mtu, Run};
 use anyrdma_protocol::wire::ub;
 use rustix::io::Errno;
 
 use super::socket::{Headers, Socket};
 use crate::capture::Capture;
 use crate::link::{Outline, Packet};
+use crate::memory::HostMemory;
 
 /// What every kernel with GSO takes in one call.
 const MAX_SEGMENTS: u16 = 64;
@@ -149,6 +150,39 @@ impl Transmitter {
             None => self.bursts.push_back(alone),
         }
         Ok(())
+    }
+
+    /// Adds as much of a run to the last burst as that takes, and says how many packets. The
+    /// packet before them must be its last.
+    pub(super) fn extend(
+        &mut self,
+        envelope: &Envelope,
+        mut packet: Transmit<'_>,
+        count: u32,
+    ) -> Result<u32, Fault> {
+        let Some(burst) = self.bursts.back_mut() else { return Ok(0) };
+        let run = Run {
+            envelope,
+            source_port: self.sockets[burst.socket].1,
+            ip_id: burst.segments,
+            bth: packet.header.bth,
+            payload_len: packet.payload.len(),
+        };
+        let len = run.datagram_len();
+        if (burst.headers.segment, burst.len) != (len, len * usize::from(burst.segments)) {
+            return Ok(0);
+        }
+        let room = (MAX_BURST_BYTES - burst.len).min(BUFFER - self.used) / len;
+        let count =
+            room.min(count as usize).min(self.max_segments.saturating_sub(burst.segments).into());
+        run.emit(&mut self.buffer[self.used..][..count * len], |part| {
+            let mut payload = packet.payload;
+            packet.advance();
+            payload.read(&HostMemory, part)
+        })?;
+        (burst.len, burst.segments) = (burst.len + count * len, burst.segments + count as u16);
+        self.used += count * len;
+        Ok(count as u32)
     }
 
     #[inline]
