@@ -72,6 +72,7 @@ impl Algorithm for Swift {
             min_window: self.min_window.unwrap_or((link.bdp() / 48.0).min(4.0)) as f32,
             max_window: link.max_window as f32,
             window: 0.0,
+            packets: 0,
             rtt: 0.0,
             queueing: 0.0,
             calm_until: Instant::ZERO,
@@ -101,6 +102,8 @@ struct SwiftSender {
     min_window: f32,
     max_window: f32,
     window: f32,
+    /// The same in whole packets, since it is read several times for each.
+    packets: u32,
     rtt: f32,
     /// The part of `rtt` that is above the lowest.
     queueing: f32,
@@ -113,6 +116,7 @@ struct SwiftSender {
 impl SwiftSender {
     fn set_window(&mut self, window: f32) {
         self.window = window.max(self.min_window).min(self.max_window);
+        self.packets = self.window as u32;
     }
 
     /// The queueing to aim for. It is higher for small windows, as 1 / sqrt(window).
@@ -133,7 +137,7 @@ impl SwiftSender {
 
 impl Sender for SwiftSender {
     fn window(&self) -> u32 {
-        self.window as u32
+        self.packets
     }
 
     fn permit(&mut self, now: Instant, _: Flight) -> Permit {

@@ -1,5 +1,6 @@
 //! Of two random paths, the one with the lower round trip, as UCCL chooses.
 
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -52,12 +53,15 @@ impl Chooser for Better {
     fn choose(&mut self, _: Instant) -> PathId {
         let first = self.roster.draw();
         let Some(rtts) = &mut self.rtts else { return first };
-        let mut pair = [first, self.roster.draw()];
-        pair.sort_by_key(|path| rtts[usize::from(path.0)]);
+        let second = self.roster.draw();
+        let is_second_better = rtts[usize::from(second.0)] < rtts[usize::from(first.0)];
+        // Both outcomes are equally likely, so a branch would often be mispredicted.
+        let (better, worse) =
+            select_unpredictable(is_second_better, (second, first), (first, second));
         // The loser's figure fades, or one bad moment would keep it out for good.
-        let worse = &mut rtts[usize::from(pair[1].0)];
+        let worse = &mut rtts[usize::from(worse.0)];
         *worse -= *worse / 32;
-        pair[0]
+        better
     }
 
     fn choose_proven(&mut self, now: Instant) -> PathId {

@@ -43,6 +43,7 @@ struct Case {
     faults: Faults,
     cc: &'static str,
     paths: &'static str,
+    chunk: u16,
     /// By side.
     extension: [bool; 2],
     depth: u32,
@@ -115,6 +116,7 @@ fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value
         prop_oneof![1..4u32, Just(64)],
         prop_oneof![1..4u8, Just(16)],
         prop_oneof![Just(1.0), Just(0.02)],
+        prop_oneof![Just(1), 2..=64u16],
     );
     let rest = ([first_psn(), first_psn()], faults, settings, any::<(bool, bool, u64)>());
     let programs = (8..=12u32).prop_flat_map(move |bits| {
@@ -127,7 +129,7 @@ fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value
             (
                 first_psns,
                 faults,
-                (((cc, extension), paths), depth, max_reads, eagerness),
+                (((cc, extension), paths), depth, max_reads, eagerness, chunk),
                 (shared_receives, ipv6, seed),
             ),
         )| Case {
@@ -135,6 +137,7 @@ fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value
             programs,
             first_psns,
             faults,
+            chunk,
             cc,
             paths,
             extension,
@@ -363,6 +366,7 @@ fn check(case: &Case) {
             (options.send.timeout, options.send.retries) =
                 (Some(Duration::from_micros(150)), if is_harsh { 60 } else { 7 });
             options.receive.rnr_delay = RnrDelay::from_code(3);
+            options.receive.spread.chunk = case.chunk;
         })
     });
     net.connect(&at_a, &at_b);

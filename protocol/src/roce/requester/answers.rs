@@ -206,6 +206,10 @@ impl Requester {
         if end <= self.ledger.oldest() {
             return true;
         }
+        if self.fetches.is_empty() {
+            self.advance(cx, queue, end, timing);
+            return true;
+        }
         let mut covered =
             queue.iter().map(|request| &request.detail).take_while(|detail| detail.first < end);
         let unanswered = covered.find(|detail| detail.verb.fetches()).map(|detail| detail.first);

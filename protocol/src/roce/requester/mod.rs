@@ -2,15 +2,16 @@
 //! first loss on toward a standard peer, and only the lost ones with the extension.
 
 mod answers;
+mod run;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::intake::Intake;
-use super::port::{Flow, Step, cost};
+use super::port::{Flow, Step};
 use super::resources::Context;
-use super::send_queue::{Abort, Detail, Request, SendQueue};
-use super::{Failure, Flags, Outlet, SendSettings, Transmit, Verb};
+use super::send_queue::{Abort, Request, SendQueue};
+use super::{Failure, Flags, Outlet, SendSettings, Verb};
 use crate::Instant;
 use crate::congestion::{Control, Loss, Permit};
 use crate::delivery::{Ledger, Retries, RetryTimer};
@@ -209,51 +210,6 @@ impl Requester {
             wants_answer && !(fetches && is_selective && !self.ledger.is_cramped());
         packet.path = stamp.path;
         Step::send(outlet, &packet).map_err(blame)
-    }
-
-    /// Goes on with up to `most` packets from the middle of a SEND or a WRITE, as far as none of
-    /// them needs a decision. That is several times cheaper than one by one. Returns how many.
-    #[inline]
-    pub(super) fn poll_run(
-        &mut self,
-        cx: &mut Context<'_>,
-        queue: &SendQueue,
-        flow: &Flow,
-        (most, allowance): (u32, u32),
-        outlet: &mut impl Outlet,
-    ) -> Result<u32, Abort> {
-        let (Some((count, path)), Some(request)) = (self.ledger.run(), queue.get(self.cursor))
-        else {
-            return Ok(0);
-        };
-        let (sequence, Detail { verb, first, end, .. }) = (self.ledger.next(), &request.detail);
-        // A WRITE's third packet may start a chunk.
-        if verb.fetches() || sequence <= first + 2 || self.recovering || self.paused_until.is_some()
-        {
-            return Ok(0);
-        }
-        // The packet that reaches any of these limits must ask for an ACK, or ends the message.
-        let limits = [
-            end - sequence,
-            self.span.saturating_sub(sequence - self.ledger.oldest()),
-            self.ledger.ack_interval().saturating_sub(self.unanswered_run).into(),
-            (allowance / cost(flow.mtu.bytes())).into(),
-        ];
-        let count = limits
-            .into_iter()
-            .fold(count.min(most), |count, limit| limit.saturating_sub(1).min(count.into()) as u32);
-        if count == 0 {
-            return Ok(0);
-        }
-        let blame = |fault| Abort::at(self.cursor, fault);
-        let packet = queue.packet(cx, flow, request, sequence, 1).map_err(blame)?;
-        let sent = outlet.send_run(Transmit { path, ..packet }, count).map_err(blame)?;
-        if sent > 0 {
-            let (offset, bytes) = queue.extent(request, sequence, sent);
-            self.ledger.on_run(cx.now, sent, queue.backlog(request, offset + bytes));
-            self.unanswered_run += sent;
-        }
-        Ok(sent)
     }
 
     fn fill_hole(

@@ -45,6 +45,7 @@ impl Run<'_> {
             envelope.set_id(masked, ip_id);
             masked[transport..].copy_from_slice(&bth.to_bytes(0));
             Seal::ROCE.swap_variant(&mut masked[transport..], 0xFF);
+            // The copy comes between, since a CRC of fields that have only just been written stalls.
             read_payload(payload)?;
             icrc.copy_from_slice(&Seal::ROCE.compute([&masked[IP..], payload].into_iter()));
             (ip_id, bth.psn) = (ip_id.wrapping_add(1), Psn::new(bth.psn.get() + 1));

@@ -13,8 +13,8 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::Device;
 use anyrdma_protocol::roce::cm::{Id, Message, Reason};
+use anyrdma_protocol::roce::{Device, Incoming};
 use anyrdma_protocol::wire::cm::{Body, Q_KEY};
 use anyrdma_protocol::wire::ip::Datagram;
 use anyrdma_protocol::wire::roce::{Operation, Packet, Qpn};
@@ -163,7 +163,9 @@ impl Switchboard {
             ((datagram.destination, datagram.source), &mut self.connections.manager);
         match (inlet.admits(frame, &datagram), packet.as_ref().ok().and_then(message)) {
             (true, Some(message)) => manager.handle_message(now, hosts, message),
-            (true, None) => inlet.deliver(&datagram, packet, true),
+            (true, None) => {
+                inlet.deliver(&datagram, &packet.map(|it| Incoming::new(&datagram, it)), true)
+            }
             // It is our own, for an endpoint that has left the named memory.
             (false, Some(message)) if self.port.is_none() && message.to != 0 => {
                 manager.handle_message(now, hosts, message)

@@ -61,7 +61,7 @@ impl Inlet<'_> {
                 self.deliver_ub(frame.head(), &datagram, wire::ub::has_valid_icrc(&datagram))
             }
             Ok(datagram) => {
-                self.hand_up(&datagram, &parse(&datagram), roce::has_valid_icrc(&datagram))
+                self.deliver(&datagram, &parse(&datagram), roce::has_valid_icrc(&datagram))
             }
             Err(_) => self.counters.dropped_malformed += 1,
         }
@@ -102,7 +102,7 @@ impl Inlet<'_> {
         if is_intact && incoming.as_ref().is_ok_and(is_stray) {
             self.intake.set_aside(frame, self.counters);
         } else if self.admits(frame, datagram) {
-            self.hand_up(datagram, &incoming, is_intact);
+            self.deliver(datagram, &incoming, is_intact);
         }
     }
 
@@ -142,16 +142,6 @@ impl Inlet<'_> {
 
     #[inline]
     pub(crate) fn deliver(
-        &mut self,
-        datagram: &Datagram<'_>,
-        packet: Result<Packet<'_>, Malformed>,
-        is_intact: bool,
-    ) {
-        self.hand_up(datagram, &packet.map(|packet| Incoming::new(datagram, packet)), is_intact);
-    }
-
-    #[inline]
-    fn hand_up(
         &mut self,
         datagram: &Datagram<'_>,
         incoming: &Result<Incoming<'_>, Malformed>,

@@ -63,9 +63,15 @@ impl Memory for HostMemory {
 #[inline]
 fn prefetch_next(address: u64, len: usize) {
     if len >= 1024 && len.is_power_of_two() {
-        let next = pointer(address).wrapping_add(len);
-        (0..len).step_by(64).for_each(|offset| guarded::prefetch(next.wrapping_add(offset)));
+        let next = address.wrapping_add(len as u64);
+        (0..len).step_by(64).for_each(|offset| prefetch(next.wrapping_add(offset as u64)));
     }
+}
+
+/// A hint, which any address will do for.
+#[inline]
+pub(crate) fn prefetch(address: u64) {
+    guarded::prefetch(pointer(address));
 }
 
 pub(crate) fn pointer(address: u64) -> *mut u8 {

@@ -8,6 +8,7 @@ use xsk_rs::{FillQueue, FrameDesc, RxQueue, Umem};
 use super::socket::FRAME_SIZE;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
+use crate::memory::prefetch;
 
 pub(super) struct Receiver {
     _closed_in_child: ClosedInChild,
@@ -66,7 +67,9 @@ impl Receiver {
     /// Delivers a batch of frames, and returns how many buffers that took.
     #[inline]
     pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>)) -> usize {
-        prefetch(self.next_frame);
+        // Another core writes a frame, and then its descriptor. Asking for a small frame's cache lines
+        // while waiting overlaps their misses, which otherwise come one after another.
+        [0, 64, 128].into_iter().for_each(|line| prefetch(self.next_frame as u64 + line));
         // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
         let arrived = unsafe { self.rx.consume(&mut self.batch[self.carried..]) };
         // With what was carried over, so that a full batch always counts as one.
@@ -107,18 +110,5 @@ impl Receiver {
             let _ = self.fill.wakeup(self.rx.fd_mut(), 0);
         }
         filled
-    }
-}
-
-/// Another core writes a frame, and then its descriptor. Asking for a small frame's cache lines
-/// while waiting overlaps their misses, which otherwise come one after another.
-#[inline]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(frame: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in [0, 64, 128] {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch is a hint, which any address will do for.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(frame + line)) };
     }
 }

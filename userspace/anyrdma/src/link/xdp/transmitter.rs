@@ -10,6 +10,7 @@ use xsk_rs::{CompQueue, FrameDesc, TxQueue, Umem};
 
 use super::socket::FRAME_CAPACITY;
 use crate::fork::ClosedInChild;
+use crate::memory::prefetch;
 
 /// The transmit buffers, and the size of both rings.
 pub(super) const FRAMES: u32 = 256;
@@ -99,6 +100,12 @@ impl Transmitter {
             views.each_mut().map(|view| view.as_deref_mut().unwrap_or_default()),
         ))?;
         self.free.drain(first..).for_each(|buffer| self.staged.push(buffer));
+        // Buffers lie a page apart, so their first lines crowd each other out of the nearest cache.
+        if let Some(next) = self.free.last() {
+            // SAFETY: as above.
+            let start = unsafe { self.umem.data(next) }.contents().as_ptr().addr() as u64;
+            [0, 64, 128].into_iter().for_each(|line| prefetch(start + line));
+        }
         Ok(())
     }
 
