@@ -34,7 +34,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(1);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
 /// How long a request waits for someone to listen on its port, and how many may. perftest's client
 /// connects at the moment that its server starts to listen, and Linux takes a refusal as final.
-const LISTENER_GRACE: (Duration, usize) = (Duration::from_millis(200), 64);
+/// A busy host can keep that server from running for hundreds of milliseconds.
+const LISTENER_GRACE: (Duration, usize) = (Duration::from_secs(1), 64);
 
 pub(crate) struct Switchboard {
     /// With the reader of its common socket. An endpoint on a named memory has no share in it.
