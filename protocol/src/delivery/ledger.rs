@@ -12,7 +12,7 @@ use crate::multipath::{Chooser, PathId};
 
 /// Records that a connection holds before it first needs its whole window.
 const QUIET_CAPACITY: usize = 8;
-/// The most packets between two requests for an acknowledgement.
+/// The most packets between two requests for an acknowledgement, unless the backlog is deep.
 const MAX_ACK_INTERVAL: u32 = 32;
 
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +104,7 @@ pub struct Ledger {
     pub(super) lost: u32,
     pub(super) mtu: u16,
     ack_interval: u8,
+    bulk_ack_interval: u8,
     max_window: u32,
     pub(super) chunk: Chunk,
     pub(super) dialogue: Dialogue,
@@ -132,6 +133,7 @@ impl Ledger {
             lost: 0,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
             ack_interval: ((link.bdp() / 8.0) as u32).clamp(2, MAX_ACK_INTERVAL) as u8,
+            bulk_ack_interval: (link.bdp() / 2.0).min(2.0 * f64::from(link.chunk)) as u8,
             max_window: link.max_window,
             chunk: Chunk {
                 size: link.chunk.clamp(1, u16::MAX.into()) as u16,
@@ -192,7 +194,18 @@ impl Ledger {
     /// After how many packets to ask for an acknowledgement: several times per window and per round trip.
     #[inline]
     pub fn ack_interval(&self) -> u32 {
-        (self.window() / 4).min(self.ack_interval.into())
+        self.ack_interval_before(0)
+    }
+
+    /// The same with `backlog` bytes still to send. Where whole chunks leave at once, an
+    /// acknowledgement for each costs a good part of the core, and a deep backlog hides the wait for
+    /// every other one. On a slow path, the extension's probes fetch them sooner.
+    #[inline]
+    pub(crate) fn ack_interval_before(&self, backlog: u64) -> u32 {
+        let bulk = self.bulk_ack_interval.max(self.ack_interval);
+        let is_deep = backlog >= 2 * u64::from(bulk) * u64::from(self.mtu);
+        let most = if is_deep && self.dialogue.is_extended { bulk } else { self.ack_interval };
+        (self.window() / 4).min(most.into())
     }
 
     /// When the next packet may leave.

@@ -8,6 +8,41 @@ use crate::congestion::{Ack, Departure, Flight, LinkInfo, Loss, Sender};
 use crate::multipath::{Chooser, PathId};
 use crate::wire::extension::{Message, Mishap, Report, Stream};
 
+/// The packets that a report is the first to show as arrived.
+#[derive(Default)]
+struct News {
+    packets: u32,
+    bytes: u64,
+    /// Those of them that had been given up as lost.
+    written_off: Flight,
+    /// The first and the last to leave, among those that are sure to be the copy that was timed.
+    departures: Option<(Instant, (Instant, u64))>,
+}
+
+impl News {
+    #[inline(always)]
+    fn add(&mut self, now: Instant, sequence: u64, record: &mut Record, paths: &mut dyn Chooser) {
+        let bytes = u64::from(record.bytes);
+        match std::mem::replace(&mut record.fate, Fate::Arrived) {
+            Fate::Arrived => return,
+            Fate::InFlight => {}
+            Fate::Lost => {
+                self.written_off.packets += 1;
+                self.written_off.bytes += bytes;
+            }
+        }
+        (self.packets, self.bytes) = (self.packets + 1, self.bytes + bytes);
+        if record.timed {
+            if record.starts_chunk || record.is_marked {
+                paths.on_arrival(now, record.path, record.is_marked);
+            }
+            let this = (record.sent_at, sequence);
+            let (first, last) = self.departures.unwrap_or((record.sent_at, this));
+            self.departures = Some((first.min(record.sent_at), last.max(this)));
+        }
+    }
+}
+
 impl Ledger {
     /// From now on it recovers by selective repeat.
     pub fn select(&mut self) {
@@ -96,23 +131,8 @@ impl Ledger {
                 .for_each(|record| record.is_marked = true);
         }
 
-        // The first and the last to leave among those that are sure to be the copy that was timed.
-        let mut departures: Option<(Instant, (Instant, u64))> = None;
-        let early = early.into_iter().take(if self.is_selective() { usize::MAX } else { 0 });
-        for sequence in (self.oldest..end).chain(early) {
-            let Some(&mut record) = self.unreported(sequence) else { continue };
-            self.set_fate(sequence, Fate::Arrived);
-            (ack.packets, ack.bytes) = (ack.packets + 1, ack.bytes + u64::from(record.bytes));
-            if record.timed {
-                if record.starts_chunk || record.is_marked {
-                    self.paths.on_arrival(now, record.path, record.is_marked);
-                }
-                let (first, last) =
-                    departures.unwrap_or((record.sent_at, (record.sent_at, sequence)));
-                departures =
-                    Some((first.min(record.sent_at), last.max((record.sent_at, sequence))));
-            }
-        }
+        let News { packets, bytes, departures, .. } = self.note_arrivals(now, end, early);
+        (ack.packets, ack.bytes) = (packets, bytes);
         departures.iter().for_each(|&(first, (last, _))| self.detector.on_arrivals(first, last));
         self.detector.on_duplicates(report.duplicates);
         (self.dialogue.awaits_answer, self.dialogue.room) = (false, report.room);
@@ -128,6 +148,29 @@ impl Ledger {
             self.find_holes(now, end, departures.map(|both| both.1).max(probed), report);
         }
         ack.packets > 0
+    }
+
+    /// All before `end` must have left.
+    #[inline]
+    fn note_arrivals(
+        &mut self,
+        now: Instant,
+        end: u64,
+        early: impl IntoIterator<Item = u64>,
+    ) -> News {
+        let mut news = News::default();
+        for (sequence, record) in (self.oldest..end).zip(&mut self.records) {
+            news.add(now, sequence, record, &mut *self.paths);
+        }
+        let early = early.into_iter().take(if self.is_selective() { usize::MAX } else { 0 });
+        for sequence in early.filter(|sequence| (self.oldest..self.next).contains(sequence)) {
+            let record = &mut self.records[(sequence - self.oldest) as usize];
+            news.add(now, sequence, record, &mut *self.paths);
+        }
+        self.arrived += news.packets;
+        self.lost -= news.written_off.packets;
+        self.bytes_in_flight -= news.bytes - news.written_off.bytes;
+        news
     }
 
     /// `overtaker` is when the latest packet or probe left that has arrived, and its sequence number.

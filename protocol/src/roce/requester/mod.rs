@@ -203,7 +203,8 @@ impl Requester {
         self.timer.start(cx.now);
         self.cursor += usize::from(end == request.detail.end);
         self.fetches.extend(is_new_fetch.then_some(end));
-        let wants_answer = fetches || packet.cost() >= allowance || self.needs_ack(cx.now, queue);
+        let wants_answer =
+            fetches || packet.cost() >= allowance || self.needs_ack(cx.now, queue, backlog);
         self.unanswered_run = if wants_answer { 0 } else { self.unanswered_run + 1 };
         // Its response will say as much as a report, except whether there is room again.
         packet.header.bth.ack_request =
@@ -283,11 +284,11 @@ impl Requester {
 
     /// A peer answers only when asked. So ask a few times per window, and before any pause.
     #[inline]
-    fn needs_ack(&mut self, now: Instant, queue: &SendQueue) -> bool {
+    fn needs_ack(&mut self, now: Instant, queue: &SendQueue, backlog: u64) -> bool {
         let flows_on = |next: &Request| {
             next.flaw.is_none() && !next.detail.verb.fetches() && !self.is_held(next)
         };
-        self.unanswered_run + 1 >= self.ledger.ack_interval()
+        self.unanswered_run + 1 >= self.ledger.ack_interval_before(backlog)
             || !queue.get(self.cursor).is_some_and(flows_on)
             || !self.has_span(1)
             || self.ledger.will_stall(now)

@@ -27,11 +27,12 @@ impl Requester {
         {
             return Ok(0);
         }
+        let backlog = queue.backlog(request, queue.extent(request, sequence, 0).0);
         // The packet that reaches any of these limits must ask for an ACK, or ends the message.
         let limits = [
             end - sequence,
             self.span.saturating_sub(sequence - self.ledger.oldest()),
-            self.ledger.ack_interval().saturating_sub(self.unanswered_run).into(),
+            self.ledger.ack_interval_before(backlog).saturating_sub(self.unanswered_run).into(),
             (allowance / cost(flow.mtu.bytes())).into(),
         ];
         let count = limits
@@ -44,8 +45,7 @@ impl Requester {
         let packet = queue.packet(cx, flow, request, sequence, 1).map_err(blame)?;
         let sent = outlet.send_run(Transmit { path, ..packet }, count).map_err(blame)?;
         if sent > 0 {
-            let (offset, bytes) = queue.extent(request, sequence, sent);
-            self.ledger.on_run(cx.now, sent, queue.backlog(request, offset + bytes));
+            self.ledger.on_run(cx.now, sent, backlog - u64::from(sent * flow.mtu.bytes()));
             self.unanswered_run += sent;
         }
         Ok(sent)

@@ -7,12 +7,15 @@
 use std::arch::global_asm;
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_int, c_void};
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
 
 use anyrdma_protocol::memory::Fault;
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+/// A packet's payload. `rep movsb` is slow to start, and the CRC that follows must wait for its end.
+const WIDE_COPIES: RangeInclusive<usize> = 257..=2048;
 
 /// What a signal did before we took it, and before that. None is freed, as a handler may be reading.
 struct Displaced {
@@ -55,6 +58,23 @@ global_asm!(
     "    rep movsb",
     "    xor edx, edx",
     "    ret",
+    "anyrdma_label anyrdma_copy_wide",
+    "    sub rdx, 64",
+    "    xor eax, eax",
+    "4:  vmovups ymm0, ymmword ptr [rsi + rax]",
+    "    vmovups ymm1, ymmword ptr [rsi + rax + 32]",
+    "    vmovups ymmword ptr [rdi + rax], ymm0",
+    "    vmovups ymmword ptr [rdi + rax + 32], ymm1",
+    "    add rax, 64",
+    "    cmp rax, rdx",
+    "    jb 4b",
+    "    vmovups ymm0, ymmword ptr [rsi + rdx]",
+    "    vmovups ymm1, ymmword ptr [rsi + rdx + 32]",
+    "    vmovups ymmword ptr [rdi + rdx], ymm0",
+    "    vmovups ymmword ptr [rdi + rdx + 32], ymm1",
+    "    vzeroupper",
+    "    xor edx, edx",
+    "    ret",
     "anyrdma_label anyrdma_store_byte",
     "    mov byte ptr [rdi], sil",
     "    xor edx, edx",
@@ -85,6 +105,7 @@ global_asm!(
 
 unsafe extern "C" {
     fn anyrdma_copy(to: *mut u8, from: *const u8, len: usize) -> Outcome;
+    fn anyrdma_copy_wide(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_store_byte(to: *mut u8, byte: u8) -> Outcome;
     fn anyrdma_load(from: *const u64) -> Outcome;
     fn anyrdma_store(to: *mut u64, value: u64) -> Outcome;
@@ -102,8 +123,10 @@ impl Outcome {
 
 #[inline]
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+    let is_wide = WIDE_COPIES.contains(&len) && is_x86_feature_detected!("avx2");
+    let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
-    unsafe { anyrdma_copy(to, from, len) }.result().map(drop)
+    unsafe { copy(to, from, len) }.result().map(drop)
 }
 
 #[inline]
