@@ -450,7 +450,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::multipath;
+    use crate::{congestion, multipath};
 
     #[derive(Debug)]
     struct Spy(mpsc::Sender<Ack>);
@@ -507,6 +507,24 @@ mod tests {
         assert_eq!(acks.recv().unwrap().rtt, None);
         assert!(ledger.on_ack(at(102), 103, Timing::Prompt, Feedback::default()));
         assert_eq!((ledger.next(), ledger.flight()), (103, Flight::default()));
+    }
+
+    #[test]
+    fn only_a_deep_backlog_of_bursts_to_an_extended_peer_asks_for_fewer_acks() {
+        let interval = |chunk, max_window, is_extended, backlog| {
+            let link =
+                LinkInfo { chunk, rate: Some(100_000_000_000), ..LinkInfo::new(1024, max_window) };
+            let sender = congestion::Registry::default().build("none").unwrap().sender(&link);
+            let paths = multipath::Registry::default().build("single").unwrap().chooser(PathId(0));
+            let mut ledger = Ledger::new(0, link, sender, paths);
+            ledger.dialogue.is_extended = is_extended;
+            ledger.ack_interval_before(backlog)
+        };
+        assert_eq!(interval(62, 1024, true, 1 << 20), 124);
+        assert_eq!(interval(62, 200, true, 1 << 20), 50, "still four times a window");
+        assert_eq!(interval(62, 1024, true, 128 << 10), 32, "two buffers in turn");
+        assert_eq!(interval(62, 1024, false, 1 << 20), 32);
+        assert_eq!(interval(1, 1024, true, 1 << 20), 32);
     }
 
     #[test]

@@ -77,3 +77,24 @@ pub(crate) fn prefetch(address: u64) {
 pub(crate) fn pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_any_length_moves_its_bytes_and_no_others() {
+        let source: Vec<u8> = (0..2200).map(|nth| (nth % 251 + 1) as u8).collect();
+        for len in 0..=2100 {
+            let (from, to) = (len % 67, 1 + len % 61);
+            let mut expected = vec![0; source.len()];
+            expected[to..][..len].copy_from_slice(&source[from..][..len]);
+            let [mut read, mut written] = [(); 2].map(|()| vec![0; source.len()]);
+            let address = source[from..].as_ptr().expose_provenance() as u64;
+            HostMemory.read(address, &mut read[to..][..len]).unwrap();
+            let address = written[to..].as_mut_ptr().expose_provenance() as u64;
+            HostMemory.write(address, &source[from..][..len]).unwrap();
+            assert!(read == expected && written == expected, "{len} bytes");
+        }
+    }
+}
