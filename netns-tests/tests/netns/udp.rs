@@ -66,14 +66,18 @@ fn each_segment_of_a_burst_is_sealed_for_the_id_that_the_kernel_gives_it() {
 
 /// Each burst costs a system call, and its segments count their IP IDs up from 0.
 #[test]
-fn a_sprayed_write_of_64_kib_leaves_in_two_bursts() {
+fn a_sprayed_write_of_64_kib_leaves_in_two_bursts_also_with_a_short_tail() {
+    [64 << 10, (64 << 10) + 48].into_iter().for_each(assert_two_bursts_a_write);
+}
+
+fn assert_two_bursts_a_write(len: usize) {
     let (pair, file) = (pair(), tempfile::NamedTempFile::new().unwrap());
     let near = open_with(&pair.a, |config| {
         (config.link, config.cc) = (LinkChoice::Udp, "none".into());
         config.capture = Some(file.path().into());
     });
     let (a, b) = connect(&near, &open_udp(&pair.b, None), |_| {});
-    let (local, remote) = (a.region(&random_bytes(64 << 10, 1)), b.region(&[0; 64 << 10]));
+    let (local, remote) = (a.region(&random_bytes(len, 1)), b.region(&vec![0; len]));
     for _ in 0..10 {
         a.qp.post(Request::write(&local, remote.remote())).unwrap();
         a.wait();
@@ -85,7 +89,7 @@ fn a_sprayed_write_of_64_kib_leaves_in_two_bursts() {
     let mut seen = HashSet::new();
     rows.retain(|row| seen.insert(row[0].clone()));
     let bursts = |write: &[Vec<String>]| write.iter().filter(|row| row[1] == "0x0000").count();
-    assert_eq!(rows.chunks(64).skip(1).map(bursts).collect::<Vec<_>>(), [2; 9]);
+    assert_eq!(rows.chunks(len.div_ceil(1024)).skip(1).map(bursts).collect::<Vec<_>>(), [2; 9]);
 }
 
 #[test]

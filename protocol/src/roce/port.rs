@@ -99,6 +99,12 @@ pub trait Outlet {
         self.has_room(route)
     }
 
+    /// Whether `route`, which has no room for a full packet, can still take the end of a message
+    /// with this much payload.
+    fn has_room_for_tail(&mut self, _: RouteId, _payload_len: u32) -> bool {
+        false
+    }
+
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
 

@@ -177,13 +177,14 @@ impl Requester {
         {
             return Ok(Step::Idle);
         }
-        if !outlet.has_room(flow.peer.route) {
+        let (route, (offset, bytes)) = (flow.peer.route, queue.extent(request, sequence, packets));
+        let is_tail = !fetches && offset > 0 && offset + bytes == request.len;
+        if !(outlet.has_room(route) || (is_tail && outlet.has_room_for_tail(route, bytes))) {
             return Ok(Step::Blocked);
         }
 
         let blame = |fault| Abort::at(index, fault);
         let mut packet = queue.packet(cx, flow, request, sequence, packets).map_err(blame)?;
-        let (offset, bytes) = queue.extent(request, sequence, packets);
         let (backlog, end) =
             (queue.backlog(request, offset + bytes), sequence + u64::from(packets));
         if offset == 0 {

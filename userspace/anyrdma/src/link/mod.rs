@@ -93,6 +93,11 @@ pub(crate) trait Link {
     /// Whether a full packet can be staged.
     fn has_room(&self, toward: &Envelope) -> bool;
 
+    /// See [`has_room_for_tail`](anyrdma_protocol::roce::Outlet::has_room_for_tail).
+    fn has_room_for_tail(&self, _payload_len: u32) -> bool {
+        false
+    }
+
     /// Builds a packet, choosing its source port and sealing its ICRC. It leaves on the next flush.
     fn stage(
         &mut self,

@@ -250,6 +250,11 @@ impl Outlet for Links {
     }
 
     #[inline]
+    fn has_room_for_tail(&mut self, route: RouteId, payload_len: u32) -> bool {
+        self.links[self.routes[route.0 as usize].link].has_room_for_tail(payload_len)
+    }
+
+    #[inline]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let link = self.link_to(packet.route, packet.header.bth.dest_qp);
         let envelope = &self.routes[packet.route.0 as usize].envelope;

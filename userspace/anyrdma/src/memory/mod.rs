@@ -62,7 +62,7 @@ impl Memory for HostMemory {
 /// A full packet is mostly followed by the next, too much later for the CPU to see a stream in them.
 #[inline]
 fn prefetch_next(address: u64, len: usize) {
-    if len >= 1024 && len.is_power_of_two() {
+    if (1024..=4096).contains(&len) && len.is_power_of_two() {
         let next = address.wrapping_add(len as u64);
         (0..len).step_by(64).for_each(|offset| prefetch(next.wrapping_add(offset as u64)));
     }

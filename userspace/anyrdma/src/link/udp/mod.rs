@@ -171,6 +171,10 @@ impl Link for UdpLink {
         self.transmitter.has_room()
     }
 
+    fn has_room_for_tail(&self, payload_len: u32) -> bool {
+        self.transmitter.has_room_for_tail(payload_len)
+    }
+
     fn stage(
         &mut self,
         envelope: &Envelope,

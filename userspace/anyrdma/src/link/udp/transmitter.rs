@@ -26,6 +26,8 @@ const MAX_BURSTS: usize = 256;
 const HEADROOM: usize = Envelope::MAX_LEN;
 const BUFFER: usize = 256 << 10;
 const MAX_PACKET: usize = (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
+/// The BTH, an immediate or a key, padding and the ICRC.
+const TAIL_OVERHEAD: usize = 12 + 4 + 3 + 4;
 /// A socket that takes nothing for this long has filled up with packets for a dead neighbour.
 const STALL_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -88,9 +90,20 @@ impl Transmitter {
     #[inline]
     pub(super) fn has_room(&self) -> bool {
         let is_full = |burst: &Burst| burst.len + burst.headers.segment > MAX_BURST_BYTES;
-        self.used + MAX_PACKET <= BUFFER
-            && self.bursts.len() < MAX_BURSTS
-            && !self.bursts.back().is_some_and(is_full)
+        self.can_stage() && !self.bursts.back().is_some_and(is_full)
+    }
+
+    /// A full burst may still take a short last segment, which saves that a call of its own.
+    #[inline]
+    pub(super) fn has_room_for_tail(&self, payload_len: u32) -> bool {
+        let fits =
+            |burst: &Burst| burst.len + payload_len as usize + TAIL_OVERHEAD <= MAX_BURST_BYTES;
+        self.can_stage() && self.bursts.back().is_some_and(fits)
+    }
+
+    #[inline]
+    fn can_stage(&self) -> bool {
+        self.used + MAX_PACKET <= BUFFER && self.bursts.len() < MAX_BURSTS
     }
 
     #[inline]
@@ -109,7 +122,6 @@ impl Transmitter {
         let (start, len) = (self.used, frame_len - envelope.header_len());
         let (source, destination) = envelope.addresses();
         // GRO would join packets for two processes again, unless some header field tells them apart.
-
         let hop_limit = slot.saturating_add(64);
         let mut alone = Burst {
             socket: usize::from(path.0) % self.sockets.len(),
