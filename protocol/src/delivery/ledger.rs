@@ -124,6 +124,8 @@ impl Ledger {
         congestion: Box<dyn Sender>,
         paths: Box<dyn Chooser>,
     ) -> Self {
+        let ack_interval = ((link.bdp() / 8.0) as u32).clamp(2, MAX_ACK_INTERVAL) as u8;
+        let bulk_ack_interval = (link.bdp() / 2.0).min(2.0 * f64::from(link.chunk)) as u8;
         Self {
             oldest: first,
             next: first,
@@ -132,8 +134,8 @@ impl Ledger {
             arrived: 0,
             lost: 0,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
-            ack_interval: ((link.bdp() / 8.0) as u32).clamp(2, MAX_ACK_INTERVAL) as u8,
-            bulk_ack_interval: (link.bdp() / 2.0).min(2.0 * f64::from(link.chunk)) as u8,
+            ack_interval,
+            bulk_ack_interval: bulk_ack_interval.max(ack_interval),
             max_window: link.max_window,
             chunk: Chunk {
                 size: link.chunk.clamp(1, u16::MAX.into()) as u16,
@@ -202,7 +204,7 @@ impl Ledger {
     /// every other one. On a slow path, the extension's probes fetch them sooner.
     #[inline]
     pub(crate) fn ack_interval_before(&self, backlog: u64) -> u32 {
-        let bulk = self.bulk_ack_interval.max(self.ack_interval);
+        let bulk = self.bulk_ack_interval;
         let is_deep = backlog >= 2 * u64::from(bulk) * u64::from(self.mtu);
         let most = if is_deep && self.dialogue.is_extended { bulk } else { self.ack_interval };
         (self.window() / 4).min(most.into())
@@ -293,15 +295,24 @@ impl Ledger {
         Stamp { path, feedback, resent }
     }
 
-    /// How many new packets may follow the last one with no decision on any, and on which path.
-    /// There is room for one more after them, which can ask for an acknowledgement.
+    /// Whether the last packet's chunk has room for more.
     #[inline]
-    pub(crate) fn run(&self) -> Option<(u32, PathId)> {
+    pub(crate) fn is_amid_chunk(&self) -> bool {
+        self.chunk.left > 0
+    }
+
+    /// How many new packets may follow the last one with no decision on any, and on which path.
+    /// `span` bounds the distance from the oldest, and `unasked` packets have left since one asked
+    /// for an acknowledgement. There is room for one more after them, which can do that.
+    #[inline]
+    pub(crate) fn run(&self, span: u64, unasked: u32, backlog: u64) -> Option<(u32, PathId)> {
         if self.chunk.left < 3 || self.has_resend() || self.is_cramped() {
             return None;
         }
         let flight = Some(self.flight().packets).filter(|&flight| flight > 0)?;
-        let room = self.window().saturating_sub(flight).min(self.chunk.left.into());
+        let room = (self.window().saturating_sub(flight))
+            .min(self.ack_interval_before(backlog).saturating_sub(unasked))
+            .min(span.saturating_sub(self.next - self.oldest).min(self.chunk.left.into()) as u32);
         Some((room.checked_sub(1)?, self.chunk.path))
     }
 

@@ -8,7 +8,7 @@ mod windows;
 
 pub use regions::{Denied, MAX_REGIONS, Regions, Registration};
 pub use spans::Source;
-pub(crate) use spans::{Span, scatter};
+pub(crate) use spans::{Span, scatter, scatter_run};
 pub use windows::{Binding, WindowKind};
 
 /// Opens a region to whoever knows it. The same key serves local and remote access.

@@ -1,5 +1,7 @@
 //! Scatter and gather over ranges that have passed their checks.
 
+use std::ops::Range;
+
 use super::{Fault, Memory};
 use crate::wire::Chunks;
 
@@ -18,7 +20,7 @@ fn walk(
     spans: &[Span],
     mut offset: usize,
     len: usize,
-    mut visit: impl FnMut(u64, std::ops::Range<usize>) -> Result<(), Fault>,
+    mut visit: impl FnMut(u64, Range<usize>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     let mut done = 0;
     for span in spans {
@@ -46,6 +48,22 @@ pub(crate) fn scatter(
         offset += part.len();
     }
     Ok(())
+}
+
+/// Copies `payloads` one after another into `range` of a list of spans, and says how many. It stops
+/// at one that does not have `len` bytes, does not fit or faults.
+#[inline]
+pub(crate) fn scatter_run<'a>(
+    memory: &mut impl Memory,
+    (spans, range): (&[Span], Range<u32>),
+    len: u32,
+    payloads: impl Iterator<Item = &'a [u8]>,
+) -> u32 {
+    let offsets = (0..range.len() as u32 / len).map(|nth| range.start + nth * len);
+    let placed = offsets.zip(payloads).take_while(|&(offset, payload)| {
+        payload.len() == len as usize && scatter(memory, spans, offset, payload.into()).is_ok()
+    });
+    placed.count() as u32
 }
 
 /// A reference to the payload of an outgoing packet. Nothing is copied until a link reads it.

@@ -8,7 +8,7 @@ use super::{
     Completion, CompletionKind, CqId, Error, Event, Failure, Invalid, QpSpec, Receives, SrqId,
     Status, limits,
 };
-use crate::memory::{Access, Memory, Segment, Span, scatter};
+use crate::memory::{Access, Memory, Segment, Span, scatter, scatter_run};
 use crate::wire::Chunks;
 use crate::wire::roce::{Mtu, Operation, Packet, Position, Qpn, Reth};
 
@@ -160,6 +160,35 @@ impl Inbox {
             );
         }
         Ok(())
+    }
+
+    /// Places full packets from the middle of the message in progress, up to the first that
+    /// [`accept`](Self::accept) would refuse. Returns how many.
+    #[inline]
+    pub(super) fn accept_run<'a>(
+        &mut self,
+        cx: &Context<'_>,
+        (is_write, payloads): (bool, impl Iterator<Item = &'a [u8]>),
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let Some(Partial { target, received }) = &mut self.partial else { return 0 };
+        let taken = match (*target, self.held, is_write) {
+            (Some(target), _, true) => cx
+                .resolve(target, *received, target.len - *received, Access::REMOTE_WRITE)
+                .map_or(0, |rest| {
+                    scatter_run(memory, (&[rest], 0..rest.len - 1), mtu.bytes(), payloads)
+                }),
+            (None, Some(Work { len, flaw: None, .. }), false)
+                if cx.shared.regions.are_usable(&self.held_spans) =>
+            {
+                let room = *received..len.min(limits::MESSAGE);
+                scatter_run(memory, (&self.held_spans, room), mtu.bytes(), payloads)
+            }
+            _ => 0,
+        };
+        *received += taken * mtu.bytes();
+        taken
     }
 
     /// Fills one receive with `prefix` and `payload`, and completes it as `completion` describes.

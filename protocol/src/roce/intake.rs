@@ -134,6 +134,19 @@ impl Intake {
         standing
     }
 
+    /// Whether no early packet waits.
+    #[inline]
+    pub(super) fn is_in_order(&self) -> bool {
+        self.reorder.kept() == 0
+    }
+
+    /// All before `end` have come in order and unmarked, and have been taken.
+    #[inline]
+    pub(super) fn on_run(&mut self, cx: &mut Context<'_>, end: u64) {
+        self.witness.on_arrival(cx.now, Psn::of(end - 1), false);
+        self.advance_to(cx.shared, end);
+    }
+
     /// The stream has got as far as `expected`. Returns that packet, if it has come.
     #[inline(always)]
     pub(super) fn advance_to(

@@ -37,7 +37,7 @@ pub use completion::{Completion, CompletionKind, CqId, Event, Status, Trigger};
 pub use counters::Counters;
 pub use device::Device;
 pub use failure::{Error, Failure, Invalid};
-pub use port::{Incoming, Outlet, RouteId, Transmit};
+pub use port::{Incoming, IncomingRun, Outlet, RouteId, Transmit};
 pub use request::{Data, Destination, Flags, Remote, SendRequest, Verb};
 pub use resources::SrqId;
 pub use unreliable::GRH_LEN;

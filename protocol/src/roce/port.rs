@@ -7,7 +7,7 @@ use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
 use crate::wire::extension::Message;
 use crate::wire::ip::{Datagram, ECN_MARKED};
-use crate::wire::roce::{Header, Mtu, Operation, Packet, Psn, Qpn, Service};
+use crate::wire::roce::{Bth, Header, Mtu, Operation, Packet, Psn, Qpn, Service};
 
 /// Names a link and a next hop. Its meaning belongs to the [`Outlet`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -48,6 +48,19 @@ impl<'a> Incoming<'a> {
     pub(super) fn is_marked(&self) -> bool {
         self.traffic_class & ECN_MARKED == ECN_MARKED
     }
+}
+
+/// Packets from the middle of one RC message, which are alike but for their rising PSNs.
+#[derive(Clone, Copy, Debug)]
+pub struct IncomingRun<P> {
+    /// The first one's header.
+    pub bth: Bth,
+    /// Who sent them.
+    pub source: IpAddr,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// An iterator over their payloads, whose ICRCs have been verified.
+    pub payloads: P,
 }
 
 /// A packet to send. The link adds the outer headers, copies the payload and seals the ICRC.

@@ -1,5 +1,7 @@
 //! Posted requests: their sequence numbers, their packets and their completions.
 
+use std::ops::Range;
+
 use super::port::Flow;
 use super::resources::{Context, Resources};
 use super::work_queue::{Work, WorkQueue};
@@ -7,7 +9,7 @@ use super::{
     Completion, CompletionKind, CqId, Data, Error, Failure, Flags, QpSpec, Remote, SendRequest,
     Status, Transmit, Verb, limits,
 };
-use crate::memory::{Access, Atomic, Fault, Memory, Regions, Source, scatter};
+use crate::memory::{Access, Atomic, Fault, Memory, Regions, Source, scatter, scatter_run};
 use crate::wire::Chunks;
 use crate::wire::roce::{Deth, Mtu, Operation, Position, Qpn, Reth, Service};
 
@@ -265,6 +267,24 @@ impl SendQueue {
             return Err(Fault);
         }
         scatter(memory, spans, offset, bytes)
+    }
+
+    /// The same for the full packets with these `sequences`. Returns how many it has stored.
+    #[inline]
+    pub(super) fn store_run<'a>(
+        &self,
+        regions: &Regions,
+        memory: &mut impl Memory,
+        request: &Request,
+        sequences: Range<u64>,
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) -> u32 {
+        let spans = self.queue.spans(request);
+        if !regions.are_usable(spans) {
+            return 0;
+        }
+        let [start, end] = [sequences.start, sequences.end].map(|at| self.extent(request, at, 0).0);
+        scatter_run(memory, (spans, start..end), self.mtu.bytes(), payloads)
     }
 
     /// Finishes the oldest request. A failure completes even if it was not signalled.

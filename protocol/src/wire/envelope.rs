@@ -10,7 +10,7 @@ use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, U
 /// Where the IP header starts.
 pub(super) const IP: usize = Ethernet2Header::LEN;
 pub(super) const IPV4_ID: usize = IP + 4;
-const IPV4_END: usize = IP + Ipv4Header::MIN_LEN + UdpHeader::LEN;
+pub(super) const IPV4_END: usize = IP + Ipv4Header::MIN_LEN + UdpHeader::LEN;
 const IPV6_END: usize = IP + Ipv6Header::LEN + UdpHeader::LEN;
 const HOP_LIMIT: u8 = 64;
 

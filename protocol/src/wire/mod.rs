@@ -2,6 +2,7 @@
 
 mod chunks;
 pub mod cm;
+mod crc;
 mod envelope;
 pub mod extension;
 mod fields;

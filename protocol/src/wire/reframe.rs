@@ -4,15 +4,10 @@
 //! between the right ICRC and the one for a guessed ID, run backwards to the ID's place, is the
 //! error of the guess. If that is wider than the ID's 16 bits, the packet is damaged.
 
+use super::crc::{multiply, rewind};
 use super::seal::{ICRC_LEN, Seal};
 use crate::wire::envelope::{IP, IPV4_ID};
 use crate::wire::ip::{Envelope, Marking};
-
-/// CRC-32's polynomial. As in all values here, the top bit stands for 1 and the lowest for x^31.
-const POLYNOMIAL: u32 = 0xEDB8_8320;
-const ONE: u32 = 1 << 31;
-/// x^-1, since x times this is the polynomial without its constant term.
-const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 
 /// Rebuilds the frames of the datagrams from one socket, by default RoCEv2's.
 #[derive(Debug)]
@@ -76,28 +71,8 @@ impl Reframer {
         Some(guess ^ u16::try_from(error).ok()?.swap_bytes())
     }
 
-    /// x^(-8 * bytes).
     fn rewind(&mut self, bytes: usize) -> u32 {
-        if let Some((_, factor)) = self.rewind.filter(|cached| cached.0 == bytes) {
-            return factor;
-        }
-        let (mut factor, mut square, mut exponent) = (ONE, INVERSE_X, 8 * bytes);
-        while exponent > 0 {
-            if exponent & 1 == 1 {
-                factor = multiply(factor, square);
-            }
-            (square, exponent) = (multiply(square, square), exponent >> 1);
-        }
-        self.rewind.insert((bytes, factor)).1
+        self.rewind.take_if(|cached| cached.0 != bytes);
+        self.rewind.get_or_insert_with(|| (bytes, rewind(bytes))).1
     }
-}
-
-/// The product of two polynomials, modulo CRC-32's.
-fn multiply(a: u32, mut b: u32) -> u32 {
-    let mut product = 0;
-    for power in 0..32 {
-        product ^= b * (a >> (31 - power) & 1);
-        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
-    }
-    product
 }

@@ -33,6 +33,18 @@ impl Seal {
         crc.finalize().to_le_bytes()
     }
 
+    /// The seal for what follows the masked `headers`.
+    #[inline]
+    pub(super) fn after(self, headers: &[u8]) -> Self {
+        Self { initial: u32::from_le_bytes(self.compute(std::iter::once(headers))), ..self }
+    }
+
+    /// The same for headers that differ from those by this [effect](super::crc::Effect).
+    #[inline]
+    pub(super) fn changed_by(self, effect: u32) -> Self {
+        Self { initial: self.initial ^ effect, ..self }
+    }
+
     /// Puts `byte` in the variant place of a transport header, and returns what was there.
     #[inline]
     pub(super) fn swap_variant(self, header: &mut [u8], byte: u8) -> u8 {

@@ -10,6 +10,7 @@ mod lanes;
 mod model;
 mod network;
 mod reliable;
+mod runs;
 mod states;
 mod unreliable;
 mod windows;

@@ -370,6 +370,7 @@ fn check(case: &Case) {
         })
     });
     net.connect(&at_a, &at_b);
+    net.joins_runs = case.chunk > 1;
     let (mut from_a, arena_at_b) = plan(&case.programs[0], &mut net.a, &mut net.b);
     let (mut from_b, arena_at_a) = plan(&case.programs[1], &mut net.b, &mut net.a);
 

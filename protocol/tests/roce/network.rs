@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::{Fault, Source};
-use anyrdma_protocol::roce::{Incoming, Outlet, RouteId, Transmit};
+use anyrdma_protocol::roce::{Incoming, IncomingRun, Outlet, RouteId, Transmit};
 use anyrdma_protocol::wire::ip::{
     DSCP_TRIMMED, Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking,
 };
 use anyrdma_protocol::wire::roce::{
-    Header, Operation, Outgoing, Packet, Psn, Service, Syndrome, has_valid_icrc, trimmed,
+    Bth, Header, Operation, Outgoing, Packet, Psn, Run, Service, Syndrome, has_valid_icrc, trimmed,
 };
 
 use crate::host::{Host, Options, Ram};
@@ -55,6 +55,9 @@ pub(crate) struct Network {
     pub(crate) random: fastrand::Rng,
     /// Every packet that either side has sent.
     pub(crate) log: Vec<Sent>,
+    /// Whether packets that arrive together are offered to their device as runs.
+    pub(crate) joins_runs: bool,
+    pub(crate) taken_in_runs: u32,
     /// Drops the packets for which it returns true.
     drops: Box<dyn FnMut(&Sent) -> bool>,
     in_flight: BTreeMap<(Instant, u64), (Side, Vec<u8>)>,
@@ -101,6 +104,8 @@ impl Network {
             faults: Faults::default(),
             random: fastrand::Rng::with_seed(0),
             log: Vec::new(),
+            joins_runs: false,
+            taken_in_runs: 0,
             drops: Box::new(|_| false),
             in_flight: BTreeMap::new(),
             launched: 0,
@@ -228,10 +233,38 @@ impl Network {
         let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
         match (Packet::parse(&datagram), trimmed(&datagram)) {
             (Ok(packet), _) if has_valid_icrc(&datagram) => {
-                host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram)
+                host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram);
+                if self.joins_runs {
+                    self.deliver_run(from, &datagram);
+                }
             }
             (_, Some(bth)) => host.device.handle_trimmed(now, datagram.source, &bth),
             _ => {}
+        }
+    }
+
+    /// As a socket that gets the packets behind `last` in one piece with it.
+    fn deliver_run(&mut self, from: Side, last: &Datagram<'_>) {
+        let (now, envelope, bytes) = (self.now, self.envelope(from), last.payload.head());
+        let Some(run) = Run::after(&envelope, last.source_port, 0, bytes) else { return };
+        // Our frames all have IPv4 ID 0.
+        let nth = |nth| Run {
+            ip_id: 0,
+            bth: Bth { psn: Psn::new(run.bth.psn.get() + nth), ..run.bth },
+            ..run
+        };
+        let due = self.in_flight.iter().take_while(|(key, it)| key.0 <= now && it.0 == from);
+        let payloads = due.zip(0..).map_while(|((_, (_, frame)), index)| {
+            let next = Datagram::parse_ethernet(frame[..].into()).ok()?;
+            let is_alike = (next.traffic_class, next.source) == (last.traffic_class, last.source);
+            nth(index).payloads(next.payload.head()).next().filter(|_| is_alike)
+        });
+        let (source, traffic_class) = (last.source, last.traffic_class);
+        let host = if from == Side::A { &mut self.b } else { &mut self.a };
+        let run = IncomingRun { bth: run.bth, source, traffic_class, payloads };
+        for _ in 0..host.device.handle_run(now, run, &mut host.ram) {
+            self.in_flight.pop_first();
+            self.taken_in_runs += 1;
         }
     }
 

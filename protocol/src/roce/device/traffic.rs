@@ -8,7 +8,7 @@ use crate::congestion::Control;
 use crate::memory::Memory;
 use crate::roce::intake::stream_of;
 use crate::roce::port::Step;
-use crate::roce::{Failure, Incoming, Outlet};
+use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
 use crate::schedule::Seat;
 use crate::wire::roce::{Bth, Opcode, Qpn};
 
@@ -36,6 +36,23 @@ impl Device {
         self.shared.counters.np_ecn_marked_roce_packets += u64::from(incoming.is_marked());
         entry.queue_pair.handle_packet(now, &mut self.shared, incoming, memory);
         self.settle(qpn.index().into());
+    }
+
+    /// Takes packets from the start of a run, for as long as none needs a decision, and says how
+    /// many. That is several times cheaper. The others must go to [`handle_packet`](Self::handle_packet).
+    #[inline]
+    pub fn handle_run<'a>(
+        &mut self,
+        now: Instant,
+        run: IncomingRun<impl Iterator<Item = &'a [u8]>>,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let qpn = run.bth.dest_qp;
+        let Some(entry) = find(&mut self.queue_pairs, qpn) else { return 0 };
+        let taken = entry.queue_pair.handle_run(now, &mut self.shared, run, memory);
+        self.shared.counters.rx_packets += u64::from(taken);
+        self.settle(qpn.index().into());
+        taken
     }
 
     /// Takes the base header of a [trimmed](crate::wire::roce::trimmed) packet. No ICRC vouches for

@@ -33,7 +33,7 @@ impl QueuePair {
     }
 
     /// What we send of a stream.
-    fn ledger(&mut self, stream: Stream) -> Option<&mut Ledger> {
+    pub(super) fn ledger(&mut self, stream: Stream) -> Option<&mut Ledger> {
         match (stream, &mut self.outbound, &mut self.inbound) {
             (Stream::Requests, Outbound::Reliable(requester), _) => Some(&mut requester.ledger),
             (Stream::Responses, _, Inbound::Reliable(responder)) => {

@@ -1,6 +1,7 @@
 //! One queue pair. This file has its states, and `traffic` has its packets.
 
 mod extension;
+mod runs;
 mod traffic;
 
 use std::net::Ipv4Addr;
@@ -63,8 +64,8 @@ pub(super) struct QueuePair {
     inbox: Inbox,
     outbound: Outbound,
     inbound: Inbound,
-    /// Responses and requests take turns, so that neither starves the other.
-    responses_first: bool,
+    /// Whether its last packet was a response. Those and requests take turns, chunk by chunk.
+    is_responding: bool,
     has_received: bool,
 }
 
@@ -91,7 +92,7 @@ impl QueuePair {
             inbox: Inbox::new(&spec, shared)?,
             outbound: Outbound::Closed,
             inbound: Inbound::Closed,
-            responses_first: false,
+            is_responding: false,
             has_received: false,
             spec,
         })

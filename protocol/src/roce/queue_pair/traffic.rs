@@ -7,7 +7,7 @@ use crate::Instant;
 use crate::congestion::{Arrival, Control, Feedback};
 use crate::memory::Memory;
 use crate::roce::intake::flow_id;
-use crate::roce::port::{Step, cost};
+use crate::roce::port::Step;
 use crate::roce::resources::Resources;
 use crate::roce::{Event, Incoming, Outlet, State, unreliable};
 use crate::wire::extension::Stream;
@@ -20,25 +20,32 @@ impl QueuePair {
         &self,
         shared: &mut Resources,
         source: IpAddr,
-        &Bth { opcode, p_key, .. }: &Bth,
+        bth: &Bth,
     ) -> bool {
-        let is_deaf = matches!(self.state, State::Reset | State::Init | State::Error);
-        let is_served = match opcode {
-            Opcode::EXTENSION => self.discovery.is_some(),
-            _ => opcode.service() == Some(self.spec.service) || opcode == Opcode::CNP,
-        };
-        if is_deaf || !is_served {
+        if !self.serves(bth.opcode) {
             // The first hello of two finds the other end not ready, which is nothing wrong.
-            shared.counters.dropped_wrong_state += u64::from(opcode != Opcode::EXTENSION);
+            shared.counters.dropped_wrong_state += u64::from(bth.opcode != Opcode::EXTENSION);
             return false;
         }
+        let is_peer = self.is_peer(source, bth);
+        shared.counters.dropped_wrong_sender += u64::from(!is_peer);
+        is_peer
+    }
+
+    #[inline]
+    pub(super) fn serves(&self, opcode: Opcode) -> bool {
+        !matches!(self.state, State::Reset | State::Init | State::Error)
+            && match opcode {
+                Opcode::EXTENSION => self.discovery.is_some(),
+                _ => opcode.service() == Some(self.spec.service) || opcode == Opcode::CNP,
+            }
+    }
+
+    #[inline]
+    pub(super) fn is_peer(&self, source: IpAddr, bth: &Bth) -> bool {
         // The top bit of a P_Key only tells full members from limited ones.
-        let is_stranger = self.spec.service != Service::Ud && source != self.flow.peer.ip;
-        if is_stranger || p_key | 0x8000 != Bth::DEFAULT_P_KEY {
-            shared.counters.dropped_wrong_sender += 1;
-            return false;
-        }
-        true
+        (self.spec.service == Service::Ud || source == self.flow.peer.ip)
+            && bth.p_key | 0x8000 == Bth::DEFAULT_P_KEY
     }
 
     #[inline]
@@ -145,45 +152,27 @@ impl QueuePair {
         outlet: &mut impl Outlet,
     ) -> Step {
         if !self.owes_response() {
+            self.is_responding = false;
             return self.poll_request(now, shared, allowance, outlet);
         }
-        self.responses_first ^= true;
-        let mut outcome = Step::Idle;
-        for is_response in [self.responses_first, !self.responses_first] {
+        let last = if self.is_responding { Stream::Responses } else { Stream::Requests };
+        let is_amid_chunk = self.ledger(last).is_some_and(|ledger| ledger.is_amid_chunk());
+        let (responses_first, mut outcome) = (self.is_responding == is_amid_chunk, Step::Idle);
+        for is_response in [responses_first, !responses_first] {
             let step = match is_response {
                 true => self.poll_response(now, shared, allowance, outlet),
                 false => self.poll_request(now, shared, allowance, outlet),
             };
             match step {
-                Step::Sent(_) => return step,
+                Step::Sent(_) => {
+                    self.is_responding = is_response;
+                    return step;
+                }
                 Step::Blocked => outcome = step,
                 Step::Idle => {}
             }
         }
         outcome
-    }
-
-    /// Follows a packet with up to `most` cheap ones, within `allowance`. Returns how many, and their cost.
-    #[inline]
-    pub(in crate::roce) fn poll_run(
-        &mut self,
-        now: Instant,
-        shared: &mut Resources,
-        (most, allowance): (u32, u32),
-        outlet: &mut impl Outlet,
-    ) -> (u32, u32) {
-        // Responses take turns with requests, packet by packet.
-        if self.spread.chunk < 2 || self.owes_response() {
-            return (0, 0);
-        }
-        let cx = &mut self.context(now, shared);
-        let Outbound::Reliable(requester) = &mut self.outbound else { return (0, 0) };
-        let run = requester.poll_run(cx, &self.sends, &self.flow, (most, allowance), outlet);
-        let sent = run.unwrap_or_else(|abort| {
-            self.abort(shared, abort);
-            0
-        });
-        (sent, sent * cost(self.flow.mtu.bytes()))
     }
 
     #[inline]

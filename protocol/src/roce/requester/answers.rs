@@ -187,10 +187,14 @@ impl Requester {
         }
         let stored = queue.store(&cx.shared.regions, memory, request, offset, bytes);
         stored.map_err(|fault| Abort::at(0, fault))?;
-        // An extended responder waits for a window of its own.
-        let timing = if self.ledger.is_extended() { Timing::Implied } else { Timing::Prompt };
-        self.advance(cx, queue, sequence + 1, timing);
+        self.advance(cx, queue, sequence + 1, self.response_timing());
         Ok(())
+    }
+
+    /// An extended responder waits for a window of its own.
+    #[inline]
+    pub(super) fn response_timing(&self) -> Timing {
+        if self.ledger.is_extended() { Timing::Implied } else { Timing::Prompt }
     }
 
     /// The peer has executed everything before `end`. That completes SENDs and WRITEs, but not a
@@ -222,7 +226,13 @@ impl Requester {
     }
 
     #[inline]
-    fn advance(&mut self, cx: &mut Context<'_>, queue: &mut SendQueue, end: u64, timing: Timing) {
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut Context<'_>,
+        queue: &mut SendQueue,
+        end: u64,
+        timing: Timing,
+    ) {
         if !self.ledger.on_ack(cx.now, end, timing, Feedback::default()) {
             return;
         }

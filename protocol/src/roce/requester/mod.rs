@@ -275,12 +275,22 @@ impl Requester {
     /// How many packets to ask for from `sequence` on.
     ///
     /// A standard peer has no window for responses, so asking in pieces is the only way to keep a long
-    /// READ inside ours. Pieces end at fixed places, as a repeated READ must lie within the first.
+    /// READ inside ours. One that asks for reports has, and each piece's ends cost its link a burst.
     fn read_piece(&self, request: &Request, sequence: u64) -> u32 {
-        let piece = (Ledger::MAX_BURST / self.max_fetches as u32).max(MIN_READ_PIECE);
-        let piece = u64::from(piece.min(self.ledger.max_window()));
-        let to_boundary = piece - (sequence - request.detail.first) % piece;
-        to_boundary.min(request.detail.end - sequence) as u32
+        // A repeated READ must lie within the first.
+        if sequence < self.ledger.fresh()
+            && let Some(end) =
+                self.fetches.get(self.fetches.partition_point(|&end| end <= sequence))
+        {
+            return (end - sequence) as u32;
+        }
+        let piece = if self.is_asked_for_reports && self.ledger.is_extended() {
+            self.span / 2
+        } else {
+            let share = (Ledger::MAX_BURST / self.max_fetches as u32).max(MIN_READ_PIECE);
+            share.min(self.ledger.max_window()).into()
+        };
+        piece.min(request.detail.end - sequence) as u32
     }
 
     /// A peer answers only when asked. So ask a few times per window, and before any pause.

@@ -1,43 +1,36 @@
-//! Packets from the middle of a SEND or a WRITE, which leave together as long as none needs a decision.
+//! Packets from the middle of a message, which are handled together as long as none needs a decision.
 
 use super::Requester;
-use crate::roce::port::{Flow, cost};
+use crate::memory::Memory;
+use crate::roce::port::Flow;
 use crate::roce::resources::Context;
 use crate::roce::send_queue::{Abort, Detail, SendQueue};
-use crate::roce::{Outlet, Transmit};
+use crate::roce::{Outlet, Transmit, Verb};
+use crate::wire::roce::{Bth, Psn};
 
 impl Requester {
-    /// Follows a packet with up to `most` more, within `allowance`. Returns how many.
+    /// Follows a packet of a SEND or a WRITE with up to `most` more. Returns how many.
     #[inline]
     pub(in crate::roce) fn poll_run(
         &mut self,
         cx: &mut Context<'_>,
         queue: &SendQueue,
         flow: &Flow,
-        (most, allowance): (u32, u32),
+        most: u32,
         outlet: &mut impl Outlet,
     ) -> Result<u32, Abort> {
-        let (Some((count, path)), Some(request)) = (self.ledger.run(), queue.get(self.cursor))
-        else {
-            return Ok(0);
-        };
+        let Some(request) = queue.get(self.cursor) else { return Ok(0) };
         let (sequence, Detail { verb, first, end, .. }) = (self.ledger.next(), &request.detail);
         // A WRITE's third packet may start a chunk.
-        if verb.fetches() || sequence <= first + 2 || self.recovering || self.paused_until.is_some()
+        if sequence <= first + 2 || verb.fetches() || self.recovering || self.paused_until.is_some()
         {
             return Ok(0);
         }
         let backlog = queue.backlog(request, queue.extent(request, sequence, 0).0);
-        // The packet that reaches any of these limits must ask for an ACK, or ends the message.
-        let limits = [
-            end - sequence,
-            self.span.saturating_sub(sequence - self.ledger.oldest()),
-            self.ledger.ack_interval_before(backlog).saturating_sub(self.unanswered_run).into(),
-            (allowance / cost(flow.mtu.bytes())).into(),
-        ];
-        let count = limits
-            .into_iter()
-            .fold(count.min(most), |count, limit| limit.saturating_sub(1).min(count.into()) as u32);
+        let Some((count, path)) = self.ledger.run(self.span, self.unanswered_run, backlog) else {
+            return Ok(0);
+        };
+        let count = count.min(most).min((end - 1 - sequence) as u32);
         if count == 0 {
             return Ok(0);
         }
@@ -49,5 +42,39 @@ impl Requester {
             self.unanswered_run += sent;
         }
         Ok(sent)
+    }
+
+    /// Stores the next packets of the oldest READ's response, short of its last. Returns how many.
+    #[inline]
+    pub(in crate::roce) fn handle_run<'a>(
+        &mut self,
+        cx: &mut Context<'_>,
+        queue: &mut SendQueue,
+        (bth, payloads): (&Bth, impl Iterator<Item = &'a [u8]>),
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let sequence = self.ledger.oldest();
+        let is_next = bth.psn == Psn::of(sequence)
+            && self.doom.is_none()
+            && self.intake.as_ref().is_none_or(|intake| intake.is_in_order());
+        let (true, Some(request), Some(&until)) = (is_next, queue.get(0), self.fetches.front())
+        else {
+            return 0;
+        };
+        if !matches!(request.detail.verb, Verb::Read(_)) || sequence == request.detail.first {
+            return 0;
+        }
+        let taken =
+            queue.store_run(&cx.shared.regions, memory, request, sequence..until - 1, payloads);
+        if taken > 0 {
+            let end = sequence + u64::from(taken);
+            self.executed = self.executed.max(end - 1);
+            self.advance(cx, queue, end, self.response_timing());
+            if let Some(intake) = &mut self.intake {
+                intake.on_run(cx, end);
+                intake.is_report_due |= !self.is_asked_for_reports;
+            }
+        }
+        taken
     }
 }

@@ -1,6 +1,7 @@
 //! The RC responder: executes each request once and in order, and answers it.
 
 mod responses;
+mod run;
 
 use std::collections::VecDeque;
 
@@ -101,7 +102,7 @@ impl Responder {
         let packet = &incoming.packet;
         let sequence = packet.header.bth.psn.widen(self.expected);
         match self.intake.as_mut().map(|intake| intake.admit(cx, sequence, incoming)) {
-            Some(Standing::Next) => self.take_run(cx, inbox, packet, mtu, memory)?,
+            Some(Standing::Next) => self.take_in_order(cx, inbox, packet, mtu, memory)?,
             None if sequence == self.expected => self.take_next(cx, inbox, packet, mtu, memory)?,
             standing if sequence < self.expected => {
                 cx.shared.counters.duplicate_request += u64::from(standing.is_none());
@@ -120,7 +121,7 @@ impl Responder {
 
     /// Executes the expected packet, and those that have waited for it.
     #[inline]
-    fn take_run(
+    fn take_in_order(
         &mut self,
         cx: &mut Context<'_>,
         inbox: &mut Inbox,

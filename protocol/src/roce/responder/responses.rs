@@ -8,6 +8,7 @@ use crate::Instant;
 use crate::congestion::{Feedback, Permit};
 use crate::delivery::{Ledger, Timing};
 use crate::memory::{Access, Source};
+use crate::multipath::PathId;
 use crate::roce::port::{Flow, Step};
 use crate::roce::resources::Context;
 use crate::roce::{Failure, Outlet, Transmit};
@@ -63,11 +64,24 @@ impl Outflow {
         };
         let asks = is_urgent
             || stamp.resent > 0
-            || self.unanswered_run + 1 >= ledger.ack_interval()
+            || self.unanswered_run + 1 >= ledger.ack_interval_before(self.backlog)
             || (self.backlog > 0 && (!ledger.has_room(sequence + 1) || ledger.will_stall(now)));
         self.unanswered_run = if asks { 0 } else { self.unanswered_run + 1 };
         (packet.path, packet.header.bth.ack_request) = (stamp.path, asks);
         stamp.resent
+    }
+
+    /// See [`Ledger::run`].
+    #[inline]
+    pub(super) fn run(&self) -> Option<(u32, PathId)> {
+        self.ledger.run(self.span, self.unanswered_run, self.backlog)
+    }
+
+    #[inline]
+    pub(super) fn on_run(&mut self, now: Instant, packets: u32, mtu: u32) {
+        self.backlog = self.backlog.saturating_sub((packets * mtu).into());
+        self.ledger.on_run(now, packets, self.backlog);
+        self.unanswered_run += packets;
     }
 
     /// The requester has all before `end`.
@@ -108,7 +122,7 @@ impl Responder {
                 u64::from(fetch.target.len) - (fetch.next - fetch.first) * u64::from(mtu.bytes());
         }
         // Its first packet asks for a report, which shows the requester that it will be asked.
-        let unanswered_run = ledger.ack_interval();
+        let unanswered_run = ledger.ack_interval_before(u64::MAX);
         self.outflow = Some(Box::new(Outflow {
             ledger,
             span: span.into(),
@@ -152,6 +166,10 @@ impl Responder {
         }
         if !outlet.has_room(flow.peer.route) {
             return Ok(Step::Blocked);
+        }
+        // The first packet is longer than the second, and a shorter one ends a burst.
+        if let Some(outflow) = self.outflow.as_mut().filter(|_| sequence == fetch.from + 2) {
+            outflow.ledger.on_cut(fetch.until.saturating_sub(sequence));
         }
         let is_tail = is_last_fetch && sequence + 1 == fetch.end;
         let (ends_stream, mut resent) =

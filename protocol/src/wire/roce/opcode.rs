@@ -119,6 +119,17 @@ impl Opcode {
         matches!(self.0, code::READ_RESPONSE_FIRST..=code::ATOMIC_ACKNOWLEDGE)
     }
 
+    /// Whether it is that of a packet from the middle of an RC message.
+    #[inline]
+    pub const fn is_rc_middle(self) -> bool {
+        self.is_write_middle() || matches!(self.0, code::SEND_MIDDLE | code::READ_RESPONSE_MIDDLE)
+    }
+
+    #[inline]
+    pub(crate) const fn is_write_middle(self) -> bool {
+        self.0 == code::WRITE_MIDDLE
+    }
+
     /// The service, if it is one of ours and has this operation.
     #[inline]
     pub const fn service(self) -> Option<Service> {

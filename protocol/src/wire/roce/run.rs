@@ -1,9 +1,14 @@
-//! Packets from the middle of one message, built side by side for a socket that adds their outer headers.
+//! Packets from the middle of one message, side by side as a socket takes and gives them.
 
 use super::{Bth, PORT, Psn};
-use crate::wire::envelope::IP;
+use crate::wire::crc::Effect;
+use crate::wire::envelope::{IP, IPV4_END, IPV4_ID};
 use crate::wire::ip::Envelope;
 use crate::wire::seal::{ICRC_LEN, Seal};
+
+const AFTER_ID: usize = IPV4_END + Bth::LEN - (IPV4_ID + 2);
+static ID_EFFECTS: [Effect; 2] = [Effect::before(AFTER_ID + 1), Effect::before(AFTER_ID)];
+static PSN_EFFECTS: [Effect; 3] = [Effect::before(2), Effect::before(1), Effect::before(0)];
 
 /// Equal packets with rising PSNs and IPv4 IDs, which have no header but the BTH.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +25,25 @@ pub struct Run<'a> {
     pub payload_len: usize,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    /// The run that would follow the UDP payload `last`, if that is from the middle of an RC message.
+    #[inline]
+    pub fn after(
+        envelope: &'a Envelope,
+        source_port: u16,
+        ip_id: u16,
+        last: &[u8],
+    ) -> Option<Self> {
+        let bth = Some(Bth::parse(last.first_chunk()?)).filter(|bth| bth.opcode.is_rc_middle())?;
+        Some(Self {
+            envelope,
+            source_port,
+            ip_id: ip_id.wrapping_add(1),
+            bth: Bth { psn: Psn::new(bth.psn.get() + 1), ack_request: false, ..bth },
+            payload_len: last.len().checked_sub(Bth::LEN + ICRC_LEN)?,
+        })
+    }
+
     /// The length of each UDP payload.
     pub fn datagram_len(&self) -> usize {
         Bth::LEN + self.payload_len + ICRC_LEN
@@ -33,24 +56,45 @@ impl Run<'_> {
         out: &mut [u8],
         mut read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (len, transport) = (self.datagram_len(), self.envelope.header_len());
-        let Self { envelope, source_port, mut ip_id, mut bth, .. } = self;
-        let mut buffer = [0; Envelope::MAX_LEN + Bth::LEN];
-        let masked = &mut buffer[..transport + Bth::LEN];
-        envelope.emit_masked(masked, transport + len, source_port, PORT);
-        for datagram in out.chunks_exact_mut(len) {
+        for (datagram, (bth, seal)) in out.chunks_exact_mut(self.datagram_len()).zip(self.heads()) {
             let (header, rest) = datagram.split_at_mut(Bth::LEN);
             let (payload, icrc) = rest.split_at_mut(self.payload_len);
-            header.copy_from_slice(&bth.to_bytes(0));
-            envelope.set_id(masked, ip_id);
-            masked[transport..].copy_from_slice(&bth.to_bytes(0));
-            Seal::ROCE.swap_variant(&mut masked[transport..], 0xFF);
-            // The copy comes between, since a CRC of fields that have only just been written stalls.
+            header.copy_from_slice(&bth);
             read_payload(payload)?;
-            icrc.copy_from_slice(&Seal::ROCE.compute([&masked[IP..], payload].into_iter()));
-            (ip_id, bth.psn) = (ip_id.wrapping_add(1), Psn::new(bth.psn.get() + 1));
+            icrc.copy_from_slice(&seal.compute(std::iter::once(&*payload)));
         }
         Ok(())
+    }
+
+    /// The payloads of the UDP payloads in `bytes`, for as long as those are its packets and intact.
+    /// Each is checked only when it is asked for.
+    #[inline]
+    pub fn payloads(self, bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let datagrams = bytes.chunks_exact(self.datagram_len());
+        datagrams.zip(self.heads()).map_while(|(datagram, (bth, seal))| {
+            let (payload, icrc) = datagram.strip_prefix(&bth)?.split_last_chunk()?;
+            (seal.compute(std::iter::once(payload)) == *icrc).then_some(payload)
+        })
+    }
+
+    /// Each packet's BTH, and its seal with all headers taken in. Those differ only in five bytes,
+    /// whose effects are looked up: a CRC over fields that have only just been written stalls.
+    #[inline]
+    fn heads(self) -> impl Iterator<Item = ([u8; Bth::LEN], Seal)> + use<> {
+        let (transport, is_ipv4) = (self.envelope.header_len(), self.envelope.is_ipv4());
+        let mut buffer = [0; Envelope::MAX_LEN + Bth::LEN];
+        let masked = &mut buffer[..transport + Bth::LEN];
+        self.envelope.emit_masked(masked, transport + self.datagram_len(), self.source_port, PORT);
+        masked[transport..].copy_from_slice(&Bth { psn: Psn::new(0), ..self.bth }.to_bytes(0));
+        Seal::ROCE.swap_variant(&mut masked[transport..], 0xFF);
+        let (common, Self { ip_id, bth, .. }) = (Seal::ROCE.after(&masked[IP..]), self);
+        (0..=u16::MAX).map(move |nth| {
+            let bth = Bth { psn: Psn::new(bth.psn.get() + u32::from(nth)), ..bth };
+            let id = if is_ipv4 { ip_id.wrapping_add(nth) } else { 0 };
+            let [_, psn @ ..] = bth.psn.get().to_be_bytes();
+            let change = Effect::of(&ID_EFFECTS, id.to_be_bytes()) ^ Effect::of(&PSN_EFFECTS, psn);
+            (bth.to_bytes(0), common.changed_by(change))
+        })
     }
 }
 
@@ -63,7 +107,7 @@ mod tests {
     use crate::wire::roce::{Header, Operation, Outgoing, Position, Qpn, Service};
 
     #[test]
-    fn a_run_is_its_packets_built_one_by_one_also_across_the_psn_wrap() {
+    fn a_run_is_its_packets_one_by_one_across_the_psn_wrap_and_ends_at_any_wrong_bit() {
         let fill = |random: &mut fastrand::Rng, part: &mut [u8]| {
             random.fill(part);
             Ok::<_, Infallible>(())
@@ -79,7 +123,7 @@ mod tests {
             let run = Run {
                 envelope,
                 source_port: 50_000,
-                ip_id: 3,
+                ip_id: 0xFE,
                 bth: header(0).bth,
                 payload_len: 256,
             };
@@ -90,13 +134,23 @@ mod tests {
             random.seed(1);
             for (datagram, nth) in out.chunks(run.datagram_len()).zip(0..) {
                 let header = header(nth);
-                let single = Outgoing::new(envelope, &header, 256).with_ip_id(3 + nth);
+                let single = Outgoing::new(envelope, &header, 256).with_ip_id(0xFE + nth);
                 let mut frame = vec![0; single.frame_len()];
                 let marking = Marking { source_port: 50_000, traffic_class: 0x62 };
                 let Ok(()) = single.emit(&mut frame.as_mut_slice().into(), marking, |part| {
                     fill(&mut random, part)
                 });
                 assert_eq!(datagram, &frame[envelope.header_len()..]);
+            }
+
+            let (first, rest) = out.split_at_mut(run.datagram_len());
+            let after = Run::after(envelope, 50_000, 0xFE, first).unwrap();
+            let payloads = rest.chunks(run.datagram_len()).map(|it| &it[Bth::LEN..][..256]);
+            assert!(after.payloads(rest).eq(payloads));
+            for bit in 0..8 * rest.len() {
+                rest[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(after.payloads(rest).count(), bit / 8 / run.datagram_len());
+                rest[bit / 8] ^= 1 << (bit % 8);
             }
         }
     }

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::{Device, Incoming};
+use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
-use anyrdma_protocol::wire::roce::{self, Packet};
+use anyrdma_protocol::wire::roce::{self, Packet, Run};
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
 use super::{LinkCounters, MAX_FRAME};
@@ -74,6 +74,20 @@ impl Inlet<'_> {
             Ok(datagram) => self.sort(frame, &datagram, is_intact),
             Err(_) => self.counters.dropped_malformed += 1,
         }
+    }
+
+    /// Delivers the packets of `run` that `datagrams` starts with, as far as the device takes them
+    /// together. Returns how many.
+    #[inline]
+    pub(super) fn run(&mut self, run: Run<'_>, traffic_class: u8, datagrams: &[u8]) -> u32 {
+        let (source, destination) = run.envelope.addresses();
+        // A capture needs whole frames.
+        if self.capture.is_on() || !self.intake.addresses.contains(&destination) {
+            return 0;
+        }
+        let run =
+            IncomingRun { bth: run.bth, source, traffic_class, payloads: run.payloads(datagrams) };
+        self.device.handle_run(self.now, run, &mut HostMemory)
     }
 
     /// Delivers our own copy of a frame from shared memory, of which nothing has been checked.

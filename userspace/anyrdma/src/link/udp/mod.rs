@@ -13,9 +13,9 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::Transmit;
-use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::Envelope;
-use anyrdma_protocol::wire::roce::Mtu;
+use anyrdma_protocol::wire::roce::{self, Mtu};
+use anyrdma_protocol::wire::ub;
 
 use super::{Inlet, Link, LinkCounters, LinkKind, Packet};
 use crate::capture::Capture;
@@ -30,7 +30,7 @@ pub(crate) use socket::{Socket, set_option};
 const MAX_WINDOW_BYTES: u32 = 1 << 20;
 /// What a datagram has beyond its payload in the middle of a message.
 const ROCE_HEADERS: u32 = 12 + 4;
-const UB_HEADERS: u32 = anyrdma_protocol::wire::ub::OVERHEAD - 40 - 8;
+const UB_HEADERS: u32 = ub::OVERHEAD - 40 - 8;
 /// Beside `xdp`, a busy `shm` or another socket, one that has had no traffic for the first time is read once per the second.
 const QUIET: (Duration, Duration) = (Duration::from_millis(100), Duration::from_micros(100));
 
@@ -58,8 +58,8 @@ struct Inbound {
 }
 
 impl Inbound {
-    fn new(socket: Socket, reframer: Reframer) -> Self {
-        let mut receiver = Receiver::new(socket, reframer);
+    fn new(socket: Socket, port: u16) -> Self {
+        let mut receiver = Receiver::new(socket, port);
         receiver.discard_all();
         let (earlier_drops, never) = (receiver.socket.drops(), Instant::ZERO);
         Self { receiver, earlier_drops, has_sent: false, last_traffic: never, last_read: never }
@@ -111,8 +111,8 @@ impl UdpLink {
             paths: setup.source_ports,
         };
         let link = Self {
-            roce: Inbound::new(own, Reframer::default()),
-            ub: ub.map(|socket| Inbound::new(socket, Reframer::for_ub())),
+            roce: Inbound::new(own, roce::PORT),
+            ub: ub.map(|socket| Inbound::new(socket, ub::PORT)),
             transmitter: Transmitter::open(setup.interface, setup.source_ports)?,
             spread: spread(ROCE_HEADERS),
             ub_spread: spread(UB_HEADERS),
@@ -123,7 +123,7 @@ impl UdpLink {
             "the receive buffer has {granted} bytes, for a window of {} packets",
             link.max_window
         );
-        Ok((link, Receiver::new(common, Reframer::default()), Courier::open(setup.interface)?))
+        Ok((link, Receiver::new(common, roce::PORT), Courier::open(setup.interface)?))
     }
 
     fn sockets(&self) -> impl Iterator<Item = &Inbound> {

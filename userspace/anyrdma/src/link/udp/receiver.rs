@@ -2,6 +2,7 @@
 
 use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::roce::{PORT, Run};
 
 use super::Socket;
 use crate::link::{Inlet, RECEIVE_BATCH};
@@ -13,12 +14,16 @@ pub(crate) struct Receiver {
     pub(super) socket: Socket,
     buffer: Box<[u8]>,
     reframer: Reframer,
+    is_for_roce: bool,
 }
 
 impl Receiver {
-    pub(super) fn new(socket: Socket, reframer: Reframer) -> Self {
-        let buffer = vec![0; HEADROOM + usize::from(u16::MAX)].into();
-        Self { socket, buffer, reframer }
+    /// For a socket on `port`, which is RoCEv2's or Unified Bus's.
+    pub(super) fn new(socket: Socket, port: u16) -> Self {
+        let (buffer, is_for_roce) =
+            (vec![0; HEADROOM + usize::from(u16::MAX)].into(), port == PORT);
+        let reframer = if is_for_roce { Reframer::default() } else { Reframer::for_ub() };
+        Self { socket, buffer, reframer, is_for_roce }
     }
 
     pub(crate) fn descriptor(&self) -> std::os::fd::RawFd {
@@ -46,13 +51,19 @@ impl Receiver {
             };
             let marking = Marking { source_port, traffic_class: headers.traffic_class };
             // A socket numbers the segments of a burst from 0.
-            let mut next_id = 0;
-            for start in (HEADROOM..HEADROOM + len).step_by(headers.segment) {
+            let (mut start, mut next_id) = (HEADROOM, 0);
+            while start < HEADROOM + len {
                 let end = (start + headers.segment).min(HEADROOM + len);
-                let frame = &mut self.buffer[start - envelope.header_len()..end];
+                let (done, rest) = self.buffer[..HEADROOM + len].split_at_mut(end);
+                let frame = &mut done[start - envelope.header_len()..];
                 let id = self.reframer.reframe(&envelope, marking, frame, next_id);
-                next_id = id.unwrap_or(next_id).wrapping_add(1);
                 inlet.reframed(frame, id.is_some());
+                let run = id
+                    .filter(|_| self.is_for_roce && !rest.is_empty())
+                    .and_then(|id| Run::after(&envelope, source_port, id, &done[start..]));
+                let taken = run.map_or(0, |run| inlet.run(run, headers.traffic_class, rest));
+                next_id = id.unwrap_or(next_id).wrapping_add(1 + taken as u16);
+                start = end + taken as usize * headers.segment;
             }
         }
         count

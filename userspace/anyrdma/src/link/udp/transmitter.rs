@@ -9,7 +9,7 @@ use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::roce::{Mtu, Run};
+use anyrdma_protocol::wire::roce::{Bth, Mtu, Run};
 use anyrdma_protocol::wire::ub;
 use rustix::io::Errno;
 
@@ -27,7 +27,7 @@ const HEADROOM: usize = Envelope::MAX_LEN;
 const BUFFER: usize = 256 << 10;
 const MAX_PACKET: usize = (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 /// The BTH, an immediate or a key, padding and the ICRC.
-const TAIL_OVERHEAD: usize = 12 + 4 + 3 + 4;
+const TAIL_OVERHEAD: usize = Bth::LEN + 4 + 3 + 4;
 /// A socket that takes nothing for this long has filled up with packets for a dead neighbour.
 const STALL_TIMEOUT: Duration = Duration::from_millis(20);
 

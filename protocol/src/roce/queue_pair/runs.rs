@@ -1,0 +1,79 @@
+//! The short way in and out, for packets from the middle of a message.
+
+use super::{Inbound, Outbound, QueuePair};
+use crate::Instant;
+use crate::congestion::{Arrival, Feedback};
+use crate::memory::Memory;
+use crate::roce::intake::flow_id;
+use crate::roce::port::cost;
+use crate::roce::resources::Resources;
+use crate::roce::{IncomingRun, Outlet};
+use crate::wire::extension::Stream;
+use crate::wire::ip::ECN_MARKED;
+
+impl QueuePair {
+    /// Follows a packet with up to `most` cheap ones, within `allowance`. Returns how many, and their cost.
+    #[inline]
+    pub(in crate::roce) fn poll_run(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        (most, allowance): (u32, u32),
+        outlet: &mut impl Outlet,
+    ) -> (u32, u32) {
+        if self.spread.chunk < 2 {
+            return (0, 0);
+        }
+        let (cx, cost) = (&mut self.context(now, shared), cost(self.flow.mtu.bytes()));
+        // The packet that spends the allowance must ask for an ACK.
+        let most = most.min((allowance / cost).saturating_sub(1)).min(self.spread.chunk.into());
+        let sent = match (self.is_responding, &mut self.outbound, &mut self.inbound) {
+            (true, _, Inbound::Reliable(responder)) => {
+                Ok(responder.poll_run(cx, &self.flow, most, outlet))
+            }
+            (false, Outbound::Reliable(requester), _) => {
+                requester.poll_run(cx, &self.sends, &self.flow, most, outlet)
+            }
+            _ => Ok(0),
+        };
+        let sent = sent.inspect_err(|&abort| self.abort(shared, abort)).unwrap_or(0);
+        (sent, sent * cost)
+    }
+
+    /// Returns how many of its packets it has taken.
+    #[inline]
+    pub(in crate::roce) fn handle_run<'a>(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        IncomingRun { bth, source, traffic_class, payloads }: IncomingRun<
+            impl Iterator<Item = &'a [u8]>,
+        >,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let is_plain = bth.opcode.is_rc_middle()
+            && !bth.ack_request
+            && traffic_class & ECN_MARKED != ECN_MARKED;
+        if !(is_plain && self.serves(bth.opcode) && self.is_peer(source, &bth)) {
+            return 0;
+        }
+        let (cx, mtu) = (&mut self.context(now, shared), self.flow.mtu);
+        let stream = if bth.opcode.is_response() { Stream::Responses } else { Stream::Requests };
+        let taken = match (stream, &mut self.outbound, &mut self.inbound) {
+            (Stream::Requests, _, Inbound::Reliable(responder)) => {
+                responder.handle_run(cx, &mut self.inbox, (&bth, payloads), mtu, memory)
+            }
+            (Stream::Responses, Outbound::Reliable(requester), _) => {
+                requester.handle_run(cx, &mut self.sends, (&bth, payloads), memory)
+            }
+            _ => 0,
+        };
+        if let Some(receiver) = self.receiver {
+            let half = shared.receivers.get(receiver);
+            let arrival =
+                Arrival { bytes: mtu.bytes(), marked: false, feedback: Feedback::default() };
+            (0..taken).for_each(|_| half.on_data(now, flow_id(self.qpn, stream), &arrival));
+        }
+        taken
+    }
+}

@@ -1,0 +1,58 @@
+//! Arithmetic on CRC-32s, which are linear: a change to the input changes the CRC by the same
+//! amount, whatever the other bytes are.
+
+/// CRC-32's polynomial. As in all values here, the top bit stands for 1 and the lowest for x^31.
+const POLYNOMIAL: u32 = 0xEDB8_8320;
+const ONE: u32 = 1 << 31;
+/// x^-1, since x times this is the polynomial without its constant term.
+const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
+
+/// What each value of one input byte changes in a CRC, against a zero there.
+pub(super) struct Effect([u32; 256]);
+
+impl Effect {
+    /// For the byte that this many others follow.
+    pub(super) const fn before(bytes: usize) -> Self {
+        let (mut effects, mut byte) = ([0; 256], 0);
+        while byte < 256 {
+            let (mut effect, mut bits) = (byte as u32, 8 * (bytes + 1));
+            while bits > 0 {
+                (effect, bits) = (times_x(effect), bits - 1);
+            }
+            (effects[byte], byte) = (effect, byte + 1);
+        }
+        Self(effects)
+    }
+
+    /// That of a field with these `bytes`.
+    #[inline]
+    pub(super) fn of<const N: usize>(places: &[Self; N], bytes: [u8; N]) -> u32 {
+        places.iter().zip(bytes).fold(0, |sum, (place, byte)| sum ^ place.0[usize::from(byte)])
+    }
+}
+
+const fn times_x(value: u32) -> u32 {
+    (value >> 1) ^ (POLYNOMIAL * (value & 1))
+}
+
+/// The product of two polynomials, modulo CRC-32's.
+pub(super) fn multiply(a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    for power in 0..32 {
+        product ^= b * (a >> (31 - power) & 1);
+        b = times_x(b);
+    }
+    product
+}
+
+/// x^(-8 * bytes), the factor that runs a change backwards over that many bytes.
+pub(super) fn rewind(bytes: usize) -> u32 {
+    let (mut factor, mut square, mut exponent) = (ONE, INVERSE_X, 8 * bytes);
+    while exponent > 0 {
+        if exponent & 1 == 1 {
+            factor = multiply(factor, square);
+        }
+        (square, exponent) = (multiply(square, square), exponent >> 1);
+    }
+    factor
+}
