@@ -147,6 +147,9 @@ impl Engine {
         let Some(ub) = self.ub.as_mut().filter(|ub| ub.has_data()) else {
             return device.poll_transmit(now, batch, links);
         };
+        if !device.has_data() {
+            return ub.poll_transmit(now, device.regions(), batch, links);
+        }
         *is_ub_first ^= true;
         let before = if *is_ub_first { 0 } else { device.poll_transmit(now, batch, links) };
         let sent = before + ub.poll_transmit(now, device.regions(), batch, links);
