@@ -10,6 +10,7 @@
 pub mod congestion;
 pub mod delivery;
 pub mod memory;
+pub mod meter;
 pub mod multipath;
 pub mod plugin;
 pub mod roce;

@@ -8,6 +8,7 @@ use crate::Instant;
 use crate::congestion::{
     Ack, Control, Departure, Feedback, Flight, LinkInfo, Loss, Permit, Sender,
 };
+use crate::meter::PathMeters;
 use crate::multipath::{Chooser, PathId};
 
 /// Records that a connection holds before it first needs its whole window.
@@ -111,6 +112,7 @@ pub struct Ledger {
     pub(super) detector: Detector,
     pub(super) congestion: Box<dyn Sender>,
     pub(super) paths: Box<dyn Chooser>,
+    pub(crate) meters: PathMeters,
 }
 
 impl Ledger {
@@ -146,6 +148,7 @@ impl Ledger {
             detector: Detector::new(&link),
             congestion,
             paths,
+            meters: PathMeters::default(),
         }
     }
 
@@ -352,6 +355,7 @@ impl Ledger {
         departure.backlog +=
             if self.dialogue.is_extended { waiting * u64::from(self.mtu) } else { 0 };
         self.detector.on_activity(now);
+        self.meters.on_departure(&departure);
         let feedback = self.congestion.on_send(now, &departure);
         self.listen(now);
         feedback
@@ -418,6 +422,7 @@ impl Ledger {
         if let Some(rtt) = ack.rtt {
             self.detector.on_rtt(rtt);
             self.paths.on_ack(now, ack.path, rtt);
+            self.meters.note(ack.path, |meter| meter.rtt = Some(rtt));
         }
         self.congestion.on_ack(now, &Ack { min_rtt: self.detector.min_rtt(), ..ack });
         self.listen(now);
@@ -438,6 +443,8 @@ impl Ledger {
     pub fn on_loss(&mut self, now: Instant, loss: Loss) {
         if let Some(record) = self.records.front() {
             self.paths.on_loss(now, record.path);
+            let in_flight = self.flight().packets;
+            self.meters.note(record.path, |meter| meter.lost += u64::from(in_flight));
         }
         self.congestion.on_loss(now, loss);
         self.rewind();

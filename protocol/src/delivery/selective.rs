@@ -126,9 +126,11 @@ impl Ledger {
             (ack.rtt, ack.path) = ((now - record.sent_at).checked_sub(delay), record.path);
         }
         for psn in report.noted(Mishap::Marked) {
-            self.unreported(psn.widen(self.oldest))
-                .into_iter()
-                .for_each(|record| record.is_marked = true);
+            if let Some(record) = self.unreported(psn.widen(self.oldest)) {
+                let (path, is_news) =
+                    (record.path, !std::mem::replace(&mut record.is_marked, true));
+                self.meters.note(path, |meter| meter.marked += u64::from(is_news));
+            }
         }
 
         let News { packets, bytes, departures, .. } = self.note_arrivals(now, end, early);
@@ -238,7 +240,9 @@ impl Ledger {
 
     fn lose(&mut self, sequence: u64, lost: &mut Flight) {
         lost.packets += 1;
-        lost.bytes += u64::from(self.record(sequence).bytes);
+        let Record { bytes, path, .. } = *self.record(sequence);
+        lost.bytes += u64::from(bytes);
+        self.meters.note(path, |meter| meter.lost += 1);
         self.set_fate(sequence, Fate::Lost);
     }
 

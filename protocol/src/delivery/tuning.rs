@@ -34,6 +34,8 @@ pub struct Tuning {
     pub host_delay: Duration,
     /// For a simulator whose payloads are all zeros: early packets are then kept without them.
     pub skips_payloads: bool,
+    /// Whether connections keep [meters](crate::meter). A device's `start_metering` sets it.
+    pub(crate) meters: bool,
     /// Where the receiver halves that peers ask for are found.
     pub algorithms: congestion::Registry,
 }
@@ -43,6 +45,7 @@ impl Default for Tuning {
         let LinkInfo { rate, rtt, host_delay, .. } = LinkInfo::new(0, 0);
         Self {
             extension: false,
+            meters: false,
             skips_payloads: false,
             rate,
             rtt,

@@ -18,8 +18,31 @@ struct Home {
     silences: u8,
 }
 
-pub(super) fn build(_: &mut Parameters<'_>) -> Result<Arc<dyn Policy>, Error> {
-    Ok(Arc::new(Single))
+/// With the parameter `path`. It stays there whatever happens, so as to test that path.
+#[derive(Clone, Copy, Debug)]
+struct Pinned(PathId);
+
+pub(super) fn build(parameters: &mut Parameters<'_>) -> Result<Arc<dyn Policy>, Error> {
+    Ok(match parameters.optional_number("path", 0.0..=255.0)? {
+        Some(path) => Arc::new(Pinned(PathId(path as u8))),
+        None => Arc::new(Single),
+    })
+}
+
+impl Policy for Pinned {
+    fn reorders(&self) -> bool {
+        false
+    }
+
+    fn chooser(&self, _: PathId) -> Box<dyn Chooser> {
+        Box::new(*self)
+    }
+}
+
+impl Chooser for Pinned {
+    fn choose(&mut self, _: Instant) -> PathId {
+        self.0
+    }
 }
 
 impl Policy for Single {

@@ -4,15 +4,25 @@
 #[doc(hidden)]
 #[macro_export]
 macro_rules! counters {
-    ($(#[$meta:meta])* pub struct $name:ident { $($(#[$doc:meta])* $field:ident,)* }) => {
+    ($(#[$meta:meta])* pub struct $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct $name {
-            $($(#[$doc])* pub $field: u64,)*
+            $($(#[doc = $doc])* pub $field: u64,)*
+        }
+
+        impl $crate::meter::Totals for $name {
+            fn add_change(&mut self, before: &Self, after: &Self) {
+                $(self.$field += after.$field - before.$field;)*
+            }
         }
 
         impl $name {
+            /// Each counter's name, and what it counts.
+            pub const MEANINGS: &[(&str, &str)] =
+                &[$((stringify!($field), concat!($($doc),*).trim_ascii())),*];
+
             /// Each counter's name and value.
             pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
                 [$((stringify!($field), self.$field)),*].into_iter()
@@ -28,6 +38,10 @@ counters! {
         tx_packets,
         /// Well-formed packets received.
         rx_packets,
+        /// The payload of data packets sent, resent ones included.
+        tx_bytes,
+        /// The payload of data packets that have reached a queue pair.
+        rx_bytes,
         /// Packets sent again, and READ responses asked for again.
         retransmits,
         /// Timeouts while waiting for an acknowledgement.

@@ -102,6 +102,12 @@ pub(super) fn cost(payload: u32) -> u32 {
     payload + 256
 }
 
+/// The payload of `packets` whose [`cost`] is `spent`.
+#[inline]
+pub(super) fn payload_in(spent: u32, packets: u64) -> u64 {
+    u64::from(spent).saturating_sub(packets * u64::from(cost(0)))
+}
+
 /// Takes a device's packets.
 pub trait Outlet {
     /// Whether `route` can take a full packet now.

@@ -7,6 +7,10 @@ crate::counters! {
         ub_tx_packets,
         /// Well-formed packets received.
         ub_rx_packets,
+        /// The payload of reliable packets sent, resent ones included.
+        ub_tx_bytes,
+        /// The payload of reliable packets that have reached a channel.
+        ub_rx_bytes,
         /// Data packets sent again.
         ub_retransmits,
         /// Timeouts while waiting for an acknowledgement.
@@ -17,6 +21,10 @@ crate::counters! {
         ub_duplicates,
         /// Packets that came with an ECN congestion mark.
         ub_ecn_marked,
+        /// Congestion notifications sent.
+        ub_cnp_sent,
+        /// Congestion notifications received.
+        ub_cnp_handled,
         /// Packets that came with a tag.
         ub_tagged,
         /// Packets that came without their payload, which a switch had cut off.

@@ -66,6 +66,10 @@ impl Peers {
         Ok(id)
     }
 
+    pub(super) fn routes(&self) -> impl Iterator<Item = &Route> {
+        self.table.iter().map(|(_, peer)| &peer.route)
+    }
+
     #[inline]
     pub(super) fn get(&mut self, id: PeerId) -> Result<&mut Peer, Error> {
         self.table.get_mut(id.0 as usize).ok_or(Error::Unknown("peer"))

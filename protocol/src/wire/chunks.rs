@@ -120,8 +120,9 @@ impl<'a> ChunksMut<'a> {
             .try_for_each(|(part, range)| fill(&mut part[range]))
     }
 
+    /// Copies `bytes` to `offset`.
     #[inline]
-    pub(super) fn write(&mut self, offset: usize, mut bytes: &[u8]) {
+    pub fn write(&mut self, offset: usize, mut bytes: &[u8]) {
         let Ok(()) = self.fill(offset..offset + bytes.len(), |part| {
             let (now, later) = bytes.split_at(part.len());
             part.copy_from_slice(now);

@@ -97,6 +97,20 @@ impl Envelope {
         std::array::from_fn(|index| self.masked[index])
     }
 
+    /// The sender's and the recipient's MAC address.
+    #[inline]
+    pub fn macs(&self) -> [[u8; 6]; 2] {
+        [std::array::from_fn(|index| self.masked[6 + index]), self.destination_mac()]
+    }
+
+    /// The same between other [`macs`](Self::macs).
+    #[inline]
+    pub fn with_macs(&self, [from, to]: [[u8; 6]; 2]) -> Self {
+        let mut other = self.clone();
+        other.masked[..12].copy_from_slice([to, from].as_flattened());
+        other
+    }
+
     #[inline]
     pub(super) fn is_ipv4(&self) -> bool {
         self.ipv4_sum.is_some()

@@ -10,6 +10,7 @@ pub mod ip;
 mod reframe;
 pub mod roce;
 mod seal;
+pub mod sounding;
 pub mod ub;
 
 pub use chunks::{Chunks, ChunksMut, MAX_CHUNKS};

@@ -80,6 +80,11 @@ pub struct Manager {
 }
 
 impl Manager {
+    /// From now on, refuses paths over `max_mtu`.
+    pub fn set_max_mtu(&mut self, max_mtu: Mtu) {
+        self.max_mtu = max_mtu;
+    }
+
     /// A manager whose IDs carry `slot`, and that refuses paths over `max_mtu`. Peers must not be
     /// able to predict `seed`.
     pub fn new(slot: u8, max_mtu: Mtu, seed: u64) -> Self {

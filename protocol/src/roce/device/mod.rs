@@ -1,5 +1,6 @@
 //! An RDMA NIC without its wire. This file has its queue pairs, and `traffic` has its packets.
 
+mod metering;
 mod queues;
 mod regions;
 mod traffic;
@@ -12,6 +13,7 @@ use super::resources::Resources;
 use super::{Counters, Error, Event, QpSpec, QpStatus, RouteId, SendRequest, Transition, limits};
 use crate::delivery::Tuning;
 use crate::memory::Segment;
+use crate::meter::Shares;
 use crate::schedule::{Lanes, RoundRobin, Seat, Timers};
 use crate::wire::roce::{Qpn, Service};
 
@@ -37,6 +39,7 @@ pub struct Device {
     timers: Timers,
     /// The queue pairs that owe an ACK, a NAK or a message of the extension.
     replying: VecDeque<usize>,
+    shares: Shares<Counters>,
 }
 
 struct Entry {
@@ -60,11 +63,13 @@ impl Device {
             lanes: Lanes::new(),
             timers: Timers::default(),
             replying: VecDeque::new(),
+            shares: Shares::default(),
         }
     }
 
     /// Sets what connections that are made from now on take their network to be.
-    pub fn tune(&mut self, tuning: Tuning) {
+    pub fn tune(&mut self, mut tuning: Tuning) {
+        tuning.meters = self.shared.tuning.meters;
         self.shared.tuning = tuning;
     }
 
@@ -116,6 +121,7 @@ impl Device {
     /// Changes a queue pair's state. A reset drops any ACK that it owes, so send those first.
     pub fn modify_qp(&mut self, qpn: Qpn, transition: Transition) -> Result<(), Error> {
         let entry = find(&mut self.queue_pairs, qpn).ok_or(UNKNOWN_QP)?;
+        self.shares.turn_to(usize::from(qpn.index()), &self.shared.counters);
         entry.queue_pair.modify(&mut self.shared, transition, self.max_window)?;
         let spec = &entry.queue_pair.spec;
         match transition {
@@ -144,6 +150,7 @@ impl Device {
         self.modify_qp(qpn, Transition::Reset)?;
         let index = usize::from(qpn.index());
         self.queue_pairs[index] = None;
+        self.shares.forget(index, &self.shared.counters);
         self.shared.regions.close_windows_of(qpn);
         self.replying.retain(|&replying| replying != index);
         Ok(())

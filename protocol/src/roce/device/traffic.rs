@@ -7,7 +7,7 @@ use crate::Instant;
 use crate::congestion::Control;
 use crate::memory::Memory;
 use crate::roce::intake::stream_of;
-use crate::roce::port::Step;
+use crate::roce::port::{Step, payload_in};
 use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
 use crate::schedule::Seat;
 use crate::wire::roce::{Bth, Opcode, Qpn};
@@ -23,8 +23,10 @@ impl Device {
     ) {
         let header = &incoming.packet.header;
         let qpn = header.bth.dest_qp;
+        let entry = find(&mut self.queue_pairs, qpn);
+        self.shares.turn_to(entry.is_some().then_some(qpn.index().into()), &self.shared.counters);
         self.shared.counters.rx_packets += 1;
-        let Some(entry) = find(&mut self.queue_pairs, qpn) else {
+        let Some(entry) = entry else {
             // Its peer may not know yet that the connection has ended.
             self.shared.counters.dropped_unknown_qp +=
                 u64::from(header.bth.opcode != Opcode::EXTENSION);
@@ -49,6 +51,7 @@ impl Device {
     ) -> u32 {
         let qpn = run.bth.dest_qp;
         let Some(entry) = find(&mut self.queue_pairs, qpn) else { return 0 };
+        self.shares.turn_to(usize::from(qpn.index()), &self.shared.counters);
         let taken = entry.queue_pair.handle_run(now, &mut self.shared, run, memory);
         self.shared.counters.rx_packets += u64::from(taken);
         self.settle(qpn.index().into());
@@ -58,13 +61,15 @@ impl Device {
     /// Takes the base header of a [trimmed](crate::wire::roce::trimmed) packet. No ICRC vouches for
     /// it, so all that it can cause is a retransmission.
     pub fn handle_trimmed(&mut self, now: Instant, source: IpAddr, bth: &Bth) {
+        let (entry, index) = (find(&mut self.queue_pairs, bth.dest_qp), bth.dest_qp.index().into());
+        self.shares.turn_to(entry.is_some().then_some(index), &self.shared.counters);
         self.shared.counters.rx_trimmed += 1;
-        if let Some(entry) = find(&mut self.queue_pairs, bth.dest_qp)
+        if let Some(entry) = entry
             && bth.opcode.service().is_some()
             && entry.queue_pair.admits(&mut self.shared, source, bth)
         {
             entry.queue_pair.handle_trimmed(now, &mut self.shared, bth);
-            self.note_debts(bth.dest_qp.index().into());
+            self.note_debts(index);
         }
     }
 
@@ -80,6 +85,7 @@ impl Device {
         self.shared.receivers.handle_timeout(now);
         while let Some(index) = self.timers.pop_due(now) {
             if let Some(entry) = &mut self.queue_pairs[index] {
+                self.shares.turn_to(index, &self.shared.counters);
                 entry.queue_pair.handle_timeout(now, &mut self.shared);
                 entry.seat.iter_mut().for_each(|seat| self.lanes.handle_timeout(now, seat));
                 self.settle(index);
@@ -145,7 +151,8 @@ impl Device {
                 .seat
                 .as_mut()
                 .map_or(u32::MAX, |seat| self.lanes.admit(now, seat, has_request));
-            let (mut step, mut spent) = (Step::Sent(0), 0);
+            self.shares.turn_to(index, &self.shared.counters);
+            let (mut step, mut spent, sent_before) = (Step::Sent(0), 0, sent);
             while sent < budget && spent < allowance {
                 let for_requests = allowance.min(admitted).saturating_sub(spent);
                 step = entry.queue_pair.poll_transmit(now, &mut self.shared, for_requests, outlet);
@@ -157,6 +164,9 @@ impl Device {
                 (sent, blocked) = (sent + 1 + more as usize, 0);
                 spent = spent.saturating_add(cost + run_cost);
             }
+            let packets = (sent - sent_before) as u64;
+            self.shared.counters.tx_packets += packets;
+            self.shared.counters.tx_bytes += payload_in(spent, packets);
             match step {
                 Step::Sent(_) if entry.queue_pair.wants_turn() => self.ready.charge(spent),
                 Step::Sent(_) | Step::Idle => self.ready.rest(),
@@ -169,7 +179,6 @@ impl Device {
             }
             self.note_debts(index);
         }
-        self.shared.counters.tx_packets += sent as u64;
         sent
     }
 
@@ -184,7 +193,10 @@ impl Device {
             let Some(index) = self.replying.pop_front() else { break };
             if let Some(entry) = &mut self.queue_pairs[index] {
                 entry.is_replying = false;
-                sent += entry.queue_pair.poll_replies(now, &mut self.shared, outlet);
+                self.shares.turn_to(index, &self.shared.counters);
+                let replies = entry.queue_pair.poll_replies(now, &mut self.shared, outlet);
+                self.shared.counters.tx_packets += replies as u64;
+                sent += replies;
                 self.note_debts(index);
             }
         }
@@ -193,11 +205,12 @@ impl Device {
             if let Some(entry) = find(&mut self.queue_pairs, qpn)
                 && let Step::Sent(_) = entry.queue_pair.send_control(stream, control, outlet)
             {
+                self.shares.turn_to(usize::from(qpn.index()), &self.shared.counters);
+                self.shared.counters.tx_packets += 1;
                 self.shared.counters.np_cnp_sent += u64::from(control == Control::Notification);
                 sent += 1;
             }
         }
-        self.shared.counters.tx_packets += sent as u64;
         sent
     }
 

@@ -187,6 +187,7 @@ impl QueuePair {
             );
             ledger.select();
             ledger.extend(&link, discovery.sprays());
+            ledger.meter_if(shared.tuning.meters);
             responder.open_outflow(ledger, terms.span, self.flow.mtu);
         }
     }

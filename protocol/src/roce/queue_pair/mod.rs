@@ -1,6 +1,7 @@
 //! One queue pair. This file has its states, and `traffic` has its packets.
 
 mod extension;
+mod metering;
 mod runs;
 mod traffic;
 
@@ -243,7 +244,8 @@ impl QueuePair {
                 false => congestion.sender(&link),
             };
             let paths = if paths.reorders() { &Single as &dyn Policy } else { &**paths };
-            let ledger = Ledger::new(first, link, sender, paths.chooser(self.flow.path));
+            let mut ledger = Ledger::new(first, link, sender, paths.chooser(self.flow.path));
+            ledger.meter_if(shared.tuning.meters);
             Outbound::Reliable(Box::new(Requester::new(settings, ledger)))
         } else {
             Outbound::Unreliable(Streamer::default())

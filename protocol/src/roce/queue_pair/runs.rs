@@ -68,6 +68,7 @@ impl QueuePair {
             }
             _ => 0,
         };
+        shared.counters.rx_bytes += u64::from(taken) * u64::from(mtu.bytes());
         if let Some(receiver) = self.receiver {
             let half = shared.receivers.get(receiver);
             let arrival =

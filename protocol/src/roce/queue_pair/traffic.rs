@@ -68,6 +68,7 @@ impl QueuePair {
         {
             shared.raise(Event::Established(self.qpn));
         }
+        shared.counters.rx_bytes += packet.payload.len() as u64;
         let stream = if operation.is_response() { Stream::Responses } else { Stream::Requests };
         if let Some(receiver) = self.receiver
             && !matches!(operation, Operation::Acknowledge(_) | Operation::CongestionNotification)

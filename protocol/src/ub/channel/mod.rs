@@ -4,6 +4,7 @@
 
 mod extension;
 mod outbox;
+mod oversight;
 mod receiver;
 mod sender;
 mod setup;
@@ -156,6 +157,7 @@ impl Channel {
                 )
             }
             Header::Notification { .. } => {
+                cx.shared.counters.ub_cnp_handled += 1;
                 sender.ledger.on_control(cx.now, Control::Notification);
                 false
             }

@@ -62,6 +62,7 @@ impl Sender {
             congestion.sender(&link),
             paths.chooser_among(home, link.paths),
         );
+        ledger.meter_if(settings.tuning.meters);
         if settings.retransmission == Retransmission::Selective {
             ledger.select();
         }
@@ -180,6 +181,7 @@ impl Sender {
         if sent == Some(Err(Fault)) {
             self.on_fault(cx, &mut above.initiators, ends.index, place);
         }
+        cx.shared.counters.ub_tx_bytes += u64::from(piece.cut.len);
         Step::Sent(cost(piece.cut.len))
     }
 

@@ -9,13 +9,14 @@ use slab::Slab;
 use super::setup::{Notice, RequestName};
 use super::{Channel, End, Transactions};
 use crate::Instant;
-use crate::congestion::{Arrival, Feedback, FlowId, Receivers};
+use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
 use crate::delivery::Standing;
 use crate::memory::Memory;
+use crate::meter::Shares;
 use crate::schedule::{RoundRobin, Timers};
 use crate::ub::port::Step;
 use crate::ub::shared::{Context, Random};
-use crate::ub::{AccessId, Eid, Incoming, JettyId, Outlet, Settings, Status};
+use crate::ub::{AccessId, Counters, Eid, Incoming, JettyId, Outlet, Settings, Status};
 use crate::wire::ub::{Header, Rtph, Tpn};
 
 pub(in crate::ub) struct Channels {
@@ -30,6 +31,7 @@ pub(in crate::ub) struct Channels {
     /// When the current period ends, and the answers that strangers have asked for in it.
     pub(super) notice_budget: (Instant, u32),
     pub(super) observers: Receivers,
+    pub(in crate::ub) shares: Shares<Counters>,
     ready: RoundRobin,
     timers: Timers,
     /// Those that owe an acknowledgement, or hold TAACKs.
@@ -48,6 +50,7 @@ impl Channels {
             notices: VecDeque::new(),
             notice_budget: (Instant::ZERO, 0),
             observers: Receivers::default(),
+            shares: Shares::default(),
             ready: RoundRobin::default(),
             timers: Timers::default(),
             replying: VecDeque::new(),
@@ -107,8 +110,10 @@ impl Channels {
     ) {
         let is_data = matches!(incoming.packet.header, Header::Reliable { .. });
         let index = self.find(incoming.source, rtph.destination);
-        let Some(index) = index.filter(|&index| self.table[index].ends.theirs == rtph.source)
-        else {
+        let index = index.filter(|&index| self.table[index].ends.theirs == rtph.source);
+        self.shares.turn_to(index, &cx.shared.counters);
+        cx.shared.counters.ub_rx_packets += 1;
+        let Some(index) = index else {
             cx.shared.counters.ub_dropped_unknown += 1;
             return if is_data {
                 self.reset(cx.now, incoming, rtph)
@@ -126,6 +131,7 @@ impl Channels {
         }
         let channel = &mut self.table[index];
         let (marked, payload) = (incoming.is_marked(), incoming.packet.payload);
+        cx.shared.counters.ub_rx_bytes += if is_data { payload.len() as u64 } else { 0 };
         cx.shared.counters.ub_ecn_marked += u64::from(marked);
         cx.shared.counters.ub_tagged += u64::from(incoming.tag.is_some());
         if let Some(observer) = channel.observer.filter(|_| is_data) {
@@ -162,6 +168,7 @@ impl Channels {
     pub(in crate::ub) fn handle_timeout(&mut self, cx: &mut Context<'_>, above: &mut Transactions) {
         self.observers.handle_timeout(cx.now);
         while let Some(index) = self.timers.pop_due(cx.now) {
+            self.shares.turn_to(self.table.contains(index).then_some(index), &cx.shared.counters);
             match self
                 .table
                 .get_mut(index)
@@ -216,10 +223,12 @@ impl Channels {
                 self.ready.rest();
                 continue;
             };
+            self.shares.turn_to(index, &cx.shared.counters);
             let (mut step, mut spent) = (Step::Sent(0), 0);
             while sent < budget && spent < allowance {
                 step = channel.poll_transmit(cx, above, outlet);
                 let Step::Sent(cost) = step else { break };
+                cx.shared.counters.ub_tx_packets += 1;
                 (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
             }
             match step {
@@ -244,21 +253,33 @@ impl Channels {
         above: &mut Transactions,
         outlet: &mut impl Outlet,
     ) -> usize {
-        let mut sent = if self.notices.is_empty() { 0 } else { self.send_notices(outlet) };
+        let mut sent = 0;
+        if !self.notices.is_empty() {
+            sent = self.send_notices(outlet);
+            self.shares.turn_to(None, &cx.shared.counters);
+            cx.shared.counters.ub_tx_packets += sent as u64;
+        }
         for _ in 0..self.replying.len() {
             let Some(index) = self.replying.pop_front() else { break };
             if let Some(channel) = self.table.get_mut(index) {
                 channel.is_replying = false;
-                sent += channel.poll_replies(cx, above, &mut self.observers, outlet);
+                self.shares.turn_to(index, &cx.shared.counters);
+                let replies = channel.poll_replies(cx, above, &mut self.observers, outlet);
+                cx.shared.counters.ub_tx_packets += replies as u64;
+                sent += replies;
                 self.settle(index);
             }
         }
         while let Some((flow, control)) = self.observers.poll_control(cx.now) {
-            let step = self
-                .table
-                .get(flow.0 as usize)
-                .map(|channel| channel.send_control(control, outlet));
-            sent += usize::from(matches!(step, Some(Step::Sent(_))));
+            let index = flow.0 as usize;
+            if let Some(channel) = self.table.get(index)
+                && let Step::Sent(_) = channel.send_control(control, outlet)
+            {
+                self.shares.turn_to(index, &cx.shared.counters);
+                cx.shared.counters.ub_tx_packets += 1;
+                cx.shared.counters.ub_cnp_sent += u64::from(control == Control::Notification);
+                sent += 1;
+            }
         }
         sent
     }
@@ -291,6 +312,7 @@ impl Channels {
     ) {
         let channel = *self.table.remove(index);
         self.by_tpn.remove(&channel.ends.ours);
+        self.shares.forget(index, &cx.shared.counters);
         if let Some(name) = channel.request_name() {
             self.half_open.remove(&name);
         }

@@ -15,6 +15,7 @@ use super::{
 use crate::Instant;
 use crate::congestion::Needs;
 use crate::memory::{DomainId, Key, Regions};
+use crate::meter::{Extent, Metered};
 use crate::wire::roce::Mtu;
 
 const UNKNOWN_JETTY: Error = Error::Unknown("jetty");
@@ -75,6 +76,21 @@ impl Device {
     /// The totals so far.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// From now on, keeps counters for each channel and each of its paths.
+    pub fn start_metering(&mut self) {
+        self.channels.start_metering();
+    }
+
+    /// The established channels that have had the most packets, and how many there are in all.
+    pub fn metered(&mut self, extent: Extent) -> (Vec<Metered<Counters>>, usize) {
+        self.channels.metered(&self.shared.counters, extent)
+    }
+
+    /// The routes of its peers and of its established channels. One may come several times.
+    pub fn routes(&self) -> impl Iterator<Item = &Route> {
+        self.shared.peers.routes().chain(self.channels.routes())
     }
 
     /// How many channels are established, and how many a peer has asked for and not used yet.

@@ -125,11 +125,12 @@ impl Device {
         memory: &mut impl Memory,
     ) {
         let Self { channels, above, shared, .. } = self;
-        shared.counters.ub_rx_packets += 1;
         let (cx, packet) = (&mut Context { now, regions, shared }, incoming.packet);
         if let Some(rtph) = packet.header.rtph() {
             return channels.handle_packet(cx, above, memory, incoming, rtph);
         }
+        channels.shares.turn_to(None, &cx.shared.counters);
+        cx.shared.counters.ub_rx_packets += 1;
         match &packet.header {
             Header::Unreliable { eids: Some(eids), .. } if Message::is_in(&packet.header) => {
                 match Message::parse(packet.payload.head()) {
@@ -150,6 +151,7 @@ impl Device {
     /// Takes the RTPH of a [trimmed](crate::wire::ub::trimmed) packet. No ICRC vouches for it, so
     /// all that it can cause is a retransmission.
     pub fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
+        self.channels.shares.turn_to(None, &self.shared.counters);
         self.shared.counters.ub_trimmed += 1;
         self.channels.handle_trimmed(now, source, rtph);
     }
@@ -237,14 +239,16 @@ impl Device {
             let step = queue.send_datagram(cx, channels.eid, outlet);
             cx.shared.unreliable.extend(Some(jetty).filter(|_| step != Step::Idle));
             match step {
-                Step::Sent(_) => sent += 1,
+                Step::Sent(_) => {
+                    channels.shares.turn_to(None, &cx.shared.counters);
+                    cx.shared.counters.ub_tx_packets += 1;
+                    sent += 1;
+                }
                 Step::Idle => {}
                 Step::Blocked => break,
             }
         }
-        sent += channels.poll_transmit(cx, above, budget - sent, outlet);
-        shared.counters.ub_tx_packets += sent as u64;
-        sent
+        sent + channels.poll_transmit(cx, above, budget - sent, outlet)
     }
 
     /// Sends the TAACKs and acknowledgements that are owed, and says how many packets that took.
@@ -259,8 +263,6 @@ impl Device {
         outlet: &mut impl Outlet,
     ) -> usize {
         let cx = &mut Context { now, regions, shared: &mut self.shared };
-        let sent = self.channels.poll_replies(cx, &mut self.above, outlet);
-        self.shared.counters.ub_tx_packets += sent as u64;
-        sent
+        self.channels.poll_replies(cx, &mut self.above, outlet)
     }
 }
