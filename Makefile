@@ -11,6 +11,7 @@ TEST := cargo test --locked --workspace --no-fail-fast $(if $(SUDO),--config 'ta
 SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided:: --skip with_guest::)
 SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/guest/rxe-guest
 GUEST := target/rxe-guest/initrd
+PROMTOOL := target/promtool
 
 .PHONY: build install demo libraries test test-long test-captures test-setup lint ebpf bench
 .NOTPARALLEL:
@@ -44,6 +45,7 @@ test-captures:
 	scripts/packages build test
 	CAPTURES='$(abspath $(CAPTURES))' $(TEST) -- --ignored --nocapture third_party
 
+test-setup: $(PROMTOOL)
 ifeq ($(SOFT_ROCE),0)
 test-setup:
 	@echo '*** The tests against Soft-RoCE are LEFT OUT, because SOFT_ROCE=0. ***'
@@ -56,6 +58,9 @@ $(GUEST): netns-tests/guest/rxe-guest
 	@$< prepare || { $(SUDO) apt-get -qq update && $< prepare; } || { \
 	  echo '*** This host offers no kernel package with Soft-RoCE. To leave those tests out: make test SOFT_ROCE=0 ***'; \
 	  exit 1; }
+
+$(PROMTOOL):
+	scripts/promtool $@ || { $(SUDO) apt-get -qq update && scripts/promtool $@; }
 
 lint:
 	scripts/packages build test

@@ -8,6 +8,7 @@ mod mpi;
 mod perftest;
 mod ratios;
 mod simulator;
+mod telemetry;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -45,7 +46,7 @@ impl Target {
             Self::AtMost(bound) => (figure <= bound, format!("<= {bound}")),
         };
         println!(
-            "{name:<56}{figure:>9.2}  {bound:<8}{:<8}{detail}",
+            "{name:<56}{figure:>9.2}  {bound:<9}{:<8}{detail}",
             if is_met { "met" } else { "MISSED" }
         );
         is_met
@@ -70,6 +71,9 @@ fn main() -> Result<ExitCode> {
     }
     if "ub held".contains(&args.filter) {
         all_met &= held::run()?;
+    }
+    if "telemetry".contains(&args.filter) {
+        all_met &= telemetry::run()?;
     }
     if "simulator".contains(&args.filter) {
         all_met &= simulator::run(&args)?;

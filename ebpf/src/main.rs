@@ -1,7 +1,8 @@
 //! Steers the RoCEv2 and UB packets of one process into its AF_XDP sockets.
 //!
-//! Every other frame reaches the kernel untouched. All offsets are constants, because without
-//! CAP_PERFMON the verifier refuses a variable one.
+//! Those from a source that is not allowed are dropped. For an endpoint with an address of its own,
+//! ARP and ICMP are steered too. Every other frame reaches the kernel untouched. All offsets are
+//! constants, because without CAP_PERFMON the verifier refuses a variable one.
 
 #![no_std]
 #![no_main]
@@ -9,18 +10,23 @@
 mod verdict;
 
 use aya_ebpf::Global;
-use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{map, xdp};
-use aya_ebpf::maps::{Array, HashMap, PerCpuArray, XskMap};
+use aya_ebpf::maps::lpm_trie::Key;
+use aya_ebpf::maps::{Array, HashMap, LpmTrie, PerCpuArray, XskMap};
 use aya_ebpf::programs::XdpContext;
 use aya_log_ebpf::debug;
 
 use verdict::Verdict;
 
 const ETHERTYPE_IPV4: u16 = 0x0800;
+const ETHERTYPE_ARP: u16 = 0x0806;
 const ETHERTYPE_IPV6: u16 = 0x86DD;
 const ETHERTYPE_VLAN: u16 = 0x8100;
+const PROTOCOL_ICMP: u8 = 1;
 const PROTOCOL_UDP: u8 = 17;
+const PROTOCOL_ICMPV6: u8 = 58;
+const NEIGHBOUR_SOLICITATION: u8 = 135;
 const ROCE_PORT: u16 = 4791;
 const UB_PORT: u16 = 4792;
 
@@ -39,6 +45,18 @@ static SLOT: Global<u8> = Global::new(0);
 /// The EtherType of Unified Bus's 8-byte tag, which the loader sets.
 #[unsafe(no_mangle)]
 static TAG_TYPE: Global<u16> = Global::new(0);
+
+/// Whether the addresses are the endpoint's own, and unknown to the kernel. The loader sets it.
+#[unsafe(no_mangle)]
+static OWNS_ADDRESSES: Global<u8> = Global::new(0);
+
+/// Whether there is an allow-list. The loader sets it.
+#[unsafe(no_mangle)]
+static HAS_ALLOW_LIST: Global<u8> = Global::new(0);
+
+/// Whether each network is on that list. The loader sets the size.
+#[map]
+static ALLOWED: LpmTrie<Address, u8> = LpmTrie::with_max_entries(1, 0);
 
 /// Set in generic mode, if a socket takes what is passed. The mode is known only on attaching.
 #[map]
@@ -68,9 +86,16 @@ pub fn anyrdma_frags(ctx: XdpContext) -> u32 {
 
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> u32 {
-    if !rdma_destination(ctx).is_some_and(is_ours) {
-        count(Verdict::Passed);
-        return XDP_PASS;
+    match judge(ctx) {
+        Some(Verdict::Redirected) => {}
+        Some(Verdict::NotAllowed) => {
+            count(Verdict::NotAllowed);
+            return XDP_DROP;
+        }
+        _ => {
+            count(Verdict::Passed);
+            return XDP_PASS;
+        }
     }
     let queue = ctx.rx_queue_index();
     if let Ok(redirect) = SOCKETS.redirect(queue, u64::from(XDP_PASS)) {
@@ -85,45 +110,88 @@ fn steer(ctx: &XdpContext) -> u32 {
 #[inline(always)]
 fn is_ours(address: Address) -> bool {
     let ([a, b, c, d], [e, f, g, h]) = (address, FIRST_ADDRESS.load());
-    (a, b, c, d) == (e, f, g, h) || ADDRESSES.get_ptr([a, b, c, d]).is_some()
+    (a, b, c, d) == (e, f, g, h) || with_key(address, |key| ADDRESSES.get_ptr(key).is_some())
 }
 
-/// The destination address, if the frame is a whole UDP datagram that our rings should get.
+/// `None` for a frame that is the kernel's.
 #[inline(always)]
-fn rdma_destination(ctx: &XdpContext) -> Option<Address> {
+fn judge(ctx: &XdpContext) -> Option<Verdict> {
     match load_u16(ctx, 12)? {
-        ETHERTYPE_VLAN => network_destination(ctx, load_u16(ctx, 16)?, 18),
-        tag if tag == TAG_TYPE.load() => network_destination(ctx, load_u16(ctx, 20)?, 22),
-        ethertype => network_destination(ctx, ethertype, 14),
+        ETHERTYPE_VLAN => judge_packet(ctx, load_u16(ctx, 16)?, 18),
+        tag if tag == TAG_TYPE.load() => judge_packet(ctx, load_u16(ctx, 20)?, 22),
+        ethertype => judge_packet(ctx, ethertype, 14),
     }
 }
 
 #[inline(always)]
-fn network_destination(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Address> {
+fn judge_packet(ctx: &XdpContext, ethertype: u16, ip: usize) -> Option<Verdict> {
+    let owns_addresses = OWNS_ADDRESSES.load() != 0;
+    let if_ours = |address| is_ours(address).then_some(Verdict::Redirected);
     match ethertype {
-        ETHERTYPE_IPV4 => {
-            // Neither protocol allows IP options or fragments.
-            let plain = load::<u8>(ctx, ip)? == 0x45 && load_u16(ctx, ip + 6)? & 0x3FFF == 0;
-
-            (plain && is_for_rings(ctx, load(ctx, ip + 9)?, ip + 20)?).then_some([
-                0,
-                0,
-                0xFFFF_u32.to_be(),
-                load(ctx, ip + 16)?,
-            ])
+        ETHERTYPE_ARP if owns_addresses => if_ours(ipv4(ctx, ip + 24)?),
+        // Neither protocol allows IP options or fragments.
+        ETHERTYPE_IPV4 if load::<u8>(ctx, ip)? == 0x45 && load_u16(ctx, ip + 6)? & 0x3FFF == 0 => {
+            match load(ctx, ip + 9)? {
+                PROTOCOL_ICMP if owns_addresses => if_ours(ipv4(ctx, ip + 16)?),
+                protocol if is_for_rings(ctx, protocol, ip + 20)? => {
+                    if_ours(ipv4(ctx, ip + 16)?).and(Some(judge_source(ipv4(ctx, ip + 12)?)))
+                }
+                _ => None,
+            }
         }
-        ETHERTYPE_IPV6 if is_for_rings(ctx, load(ctx, ip + 6)?, ip + 40)? => Some([
-            load(ctx, ip + 24)?,
-            load(ctx, ip + 28)?,
-            load(ctx, ip + 32)?,
-            load(ctx, ip + 36)?,
-        ]),
+        ETHERTYPE_IPV6 => match load(ctx, ip + 6)? {
+            PROTOCOL_ICMPV6 if owns_addresses => match load(ctx, ip + 40)? {
+                NEIGHBOUR_SOLICITATION => if_ours(ipv6(ctx, ip + 48)?),
+                _ => if_ours(ipv6(ctx, ip + 24)?),
+            },
+            protocol if is_for_rings(ctx, protocol, ip + 40)? => {
+                if_ours(ipv6(ctx, ip + 24)?).and(Some(judge_source(ipv6(ctx, ip + 8)?)))
+            }
+            _ => None,
+        },
         _ => None,
     }
 }
 
+#[inline(always)]
+fn judge_source(source: Address) -> Verdict {
+    let [a, b, c, d] = source;
+    let is_listed = |key: &[u32; 5]| {
+        // SAFETY: a key is its prefix length and then its data, with no padding.
+        let key = unsafe { &*key.as_ptr().cast::<Key<Address>>() };
+        ALLOWED.get(key).is_some_and(|is| *is != 0)
+    };
+    if HAS_ALLOW_LIST.load() == 0 || with_key([128, a, b, c, d], is_listed) {
+        Verdict::Redirected
+    } else {
+        Verdict::NotAllowed
+    }
+}
+
+/// Puts a key on the stack word by word. The compiler would join two, which the verifier refuses as misaligned.
+#[inline(always)]
+fn with_key<const N: usize>(words: [u32; N], find: impl FnOnce(&[u32; N]) -> bool) -> bool {
+    let mut key = core::mem::MaybeUninit::<[u32; N]>::uninit();
+    // SAFETY: each word is written before the key is read.
+    unsafe {
+        (0..N).for_each(|nth| key.as_mut_ptr().cast::<u32>().add(nth).write_volatile(words[nth]));
+        find(key.assume_init_ref())
+    }
+}
+
+#[inline(always)]
+fn ipv4(ctx: &XdpContext, offset: usize) -> Option<Address> {
+    Some([0, 0, 0xFFFF_u32.to_be(), load(ctx, offset)?])
+}
+
+#[inline(always)]
+fn ipv6(ctx: &XdpContext, offset: usize) -> Option<Address> {
+    let word = |nth: usize| load(ctx, offset + 4 * nth);
+    Some([word(0)?, word(1)?, word(2)?, word(3)?])
+}
+
 /// Other processes' packets, and those for queue pair 1, reach their UDP sockets. One too short to
-/// say whose it is comes to us, to be counted.
+/// say whose it is comes to us, to be counted. At our own addresses there is no other process.
 #[inline(always)]
 fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
     let slot = match (protocol, load_u16(ctx, udp + 2)?) {
@@ -138,7 +206,7 @@ fn is_for_rings(ctx: &XdpContext, protocol: u8, udp: usize) -> Option<bool> {
     // one datagram that no ring takes, and its other packets must not overtake them.
     let may_be_burst =
         load::<u16>(ctx, udp + 6)? != 0 && PASSES_BURSTS.get(0).is_some_and(|is| *is != 0);
-    Some(!may_be_burst && slot.is_none_or(|slot| slot == SLOT.load()))
+    Some(OWNS_ADDRESSES.load() != 0 || !may_be_burst && slot.is_none_or(|slot| slot == SLOT.load()))
 }
 
 #[inline(always)]

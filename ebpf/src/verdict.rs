@@ -10,8 +10,10 @@ pub enum Verdict {
     Passed,
     /// Ours, but left to the kernel because its queue has no socket.
     NoSocket,
+    /// Ours, but dropped because its source is not on the allow-list.
+    NotAllowed,
 }
 
 impl Verdict {
-    pub const COUNT: u32 = Self::NoSocket as u32 + 1;
+    pub const COUNT: u32 = Self::NotAllowed as u32 + 1;
 }

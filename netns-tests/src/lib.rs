@@ -2,6 +2,7 @@
 //!
 //! Every helper panics on failure, so a test that cannot run fails and says why.
 
+mod browser;
 mod connection;
 mod mpi;
 mod network;
@@ -10,10 +11,13 @@ mod verbs;
 
 use std::time::{Duration, Instant};
 
+pub use browser::render;
 pub use connection::{End, connect, open, open_with, random_bytes};
 pub use mpi::{Mpi, OVER_LIBFABRIC, OVER_UCX};
-pub use network::{Switch, ip, memory, pair, pair_for, pair_with};
-pub use process::{Finished, Process, anyrdma, built, perf, serve, tshark};
+pub use network::{
+    Router, Switch, attach_foreign_xdp, ip, memory, nft, pair, pair_for, pair_with, sysctl,
+};
+pub use process::{Finished, Process, anyrdma, built, perf, restricted, serve, tshark};
 pub use verbs::{Launcher, Program, Setting, with_a_clock};
 
 /// How long a test waits for anything. It is reached only when something is broken.

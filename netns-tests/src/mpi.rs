@@ -49,6 +49,16 @@ impl Mpi {
         run: Option<(&Path, &str)>,
         arguments: &str,
     ) -> Command {
+        let mut command = self.launch(ranks, flags);
+        if let Some((anyrdma, settings)) = run {
+            command.arg(anyrdma).arg("run").args(settings.split_whitespace()).arg("--");
+        }
+        command.arg(self.directory.path().join("collectives")).args(arguments.split_whitespace());
+        command
+    }
+
+    /// The same `mpirun`, with no program yet.
+    pub fn launch(&self, ranks: u32, flags: &str) -> Command {
         let (mut command, directory) = (Command::new("nsenter"), self.directory.path());
         command.arg(format!("--net={}", self.first)).env("TMPDIR", directory);
         command
@@ -57,10 +67,6 @@ impl Mpi {
         command
             .args(["--host", &format!("198.18.0.1:{ranks},198.18.0.2:{ranks}")])
             .args(flags.split_whitespace());
-        if let Some((anyrdma, settings)) = run {
-            command.arg(anyrdma).arg("run").args(settings.split_whitespace()).arg("--");
-        }
-        command.arg(directory.join("collectives")).args(arguments.split_whitespace());
         command
     }
 }

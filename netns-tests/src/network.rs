@@ -1,6 +1,7 @@
-//! Topologies: a plain pair, one with a switch that can lose packets, and one with only memory in common.
+//! Topologies: a plain pair, one with a switch that can lose packets, one with a router, and one with only memory in common.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyrdma::LinkChoice;
 use anyrdma_lab::{Host, Namespace, Pair, Wiring};
@@ -44,6 +45,70 @@ pub fn memory() -> PathBuf {
 #[track_caller]
 pub fn ip(namespace: &Namespace, arguments: &str) -> String {
     namespace.ip(arguments.split_whitespace()).unwrap()
+}
+
+/// Runs an nftables script.
+#[track_caller]
+pub fn nft(namespace: &Namespace, script: &str) -> String {
+    Process::run(namespace.command("nft").arg(script)).success()
+}
+
+/// Writes a file under `/proc/sys/net`.
+pub fn sysctl(namespace: &Namespace, name: &str, value: &str) {
+    namespace.run(|| std::fs::write(format!("/proc/sys/net/{name}"), value)).unwrap().unwrap();
+}
+
+/// Attaches somebody else's XDP program, which passes everything.
+pub fn attach_foreign_xdp(namespace: &Namespace, interface: &str) {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/pass.c");
+    let object = tempfile::NamedTempFile::new().unwrap();
+    Process::run(
+        Command::new("clang")
+            .args(["-O2", "-target", "bpf", "-c", source, "-o"])
+            .arg(object.path()),
+    )
+    .success();
+    ip(
+        namespace,
+        &format!("link set {interface} xdpgeneric obj {} sec xdp", object.path().display()),
+    );
+}
+
+/// A Linux router in a namespace of its own.
+pub struct Router {
+    /// Its interfaces are `a` and `b`.
+    pub namespace: Namespace,
+}
+
+impl Router {
+    /// A router in place of the cable between a pair's hosts. Host B moves to 198.18.1.2 and 2001:2:1::2.
+    pub fn between(pair: &mut Pair) -> Self {
+        let router = Self { namespace: Namespace::new().unwrap() };
+        ip(&pair.a.namespace, "link del eth0");
+        (pair.b.ipv4, pair.b.ipv6) =
+            ("198.18.1.2".parse().unwrap(), "2001:2:1::2".parse().unwrap());
+        for (host, port, network) in [(&pair.a, "a", 0), (&pair.b, "b", 1)] {
+            let gateways = [format!("198.18.{network}.254"), format!("2001:2:{network}::fe")];
+            // Neighbour discovery for forwarded packets would wait for a link-local address to be checked.
+            sysctl(&router.namespace, "ipv6/conf/default/accept_dad", "0");
+            let far_side = host.namespace.path();
+            ip(
+                &router.namespace,
+                &format!("link add name {port} up type veth peer name eth0 netns {far_side}"),
+            );
+            ip(&host.namespace, "link set eth0 up");
+            for ((own, gateway), prefix) in
+                [host.ipv4, host.ipv6].iter().zip(gateways).zip(["24", "64 nodad"])
+            {
+                ip(&router.namespace, &format!("address add dev {port} {gateway}/{prefix}"));
+                ip(&host.namespace, &format!("address add dev eth0 {own}/{prefix}"));
+                ip(&host.namespace, &format!("route add default via {gateway}"));
+            }
+        }
+        sysctl(&router.namespace, "ipv4/ip_forward", "1");
+        sysctl(&router.namespace, "ipv6/conf/all/forwarding", "1");
+        router
+    }
 }
 
 /// A Linux bridge in a namespace of its own.
@@ -113,6 +178,6 @@ impl Switch {
     }
 
     fn nft(&self, script: &str) -> String {
-        Process::run(self.namespace.command("nft").arg(script)).success()
+        nft(&self.namespace, script)
     }
 }

@@ -161,6 +161,19 @@ pub fn anyrdma(host: &Host, arguments: &str) -> Command {
     command
 }
 
+/// `anyrdma` with only these capabilities and this much lockable memory.
+pub fn restricted(host: &Host, capabilities: &str, memlock: u32, arguments: &str) -> Command {
+    let mut command = host.namespace.command("prlimit");
+    command.args([
+        &format!("--memlock={memlock}"),
+        "setpriv",
+        "--inh-caps=-all",
+        &format!("--bounding-set=-all{capabilities}"),
+    ]);
+    command.arg(built("anyrdma")).args(arguments.split_whitespace()).env("ANYRDMA_LINK", "xdp");
+    command
+}
+
 /// Starts `perf serve`, and waits until it listens.
 pub fn serve(host: &Host, arguments: &str) -> Process {
     let mut server = Process::spawn(&mut anyrdma(host, &format!("perf serve --json {arguments}")));

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use anyrdma_lab::Namespace;
 use anyrdma_netns_tests::*;
 
 use crate::Desk;
@@ -10,38 +9,6 @@ use crate::Desk;
 const MARKUP: &str =
     "</title></table><script>console.error(1)</script><img src=x onerror=alert(1)>&amp;";
 const FORMULA: &str = r#"=HYPERLINK("http://192.0.2.1","x");@SUM(1)"#;
-
-/// The document as the browser has built it, and its console.
-fn render(page: &std::path::Path) -> (String, Vec<String>) {
-    let is_there = |name: &&str| std::process::Command::new(name).arg("--version").output().is_ok();
-    let browser = ["chromium", "google-chrome"]
-        .into_iter()
-        .find(is_there)
-        .expect("no Chromium; run `make test`");
-    let (profile, mut command) =
-        (tempfile::tempdir().unwrap(), Namespace::new().unwrap().command(browser));
-    // These tests run as root, where it has no sandbox.
-    command.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]);
-    command.args([
-        "--enable-logging=stderr",
-        "--dump-dom",
-        &format!("--user-data-dir={}", profile.path().display()),
-    ]);
-    let finished = Process::run(command.arg(format!("file://{}", page.display())));
-    let console = finished
-        .stderr
-        .lines()
-        .filter(|line| line.contains(":CONSOLE"))
-        .map(str::to_owned)
-        .collect();
-    (finished.success(), console)
-}
 
 #[test]
 fn it_renders_by_itself_and_a_hostile_name_stays_text() {

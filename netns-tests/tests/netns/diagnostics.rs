@@ -1,7 +1,6 @@
 //! Each thing that can be wrong gives one message with the cause and the fix.
 
 use std::net::TcpStream;
-use std::process::Command;
 
 use anyrdma::{Mtu, Psn, QpAddress, Qpn};
 use anyrdma_lab::{Host, Pair};
@@ -10,19 +9,6 @@ use rustix::process::Signal;
 
 fn run(host: &Host, arguments: &str) -> Finished {
     Process::run(&mut anyrdma(host, arguments))
-}
-
-/// `anyrdma` with only these capabilities and this much lockable memory.
-fn restricted(host: &Host, capabilities: &str, memlock: u32, arguments: &str) -> Command {
-    let mut command = host.namespace.command("prlimit");
-    command.args([
-        &format!("--memlock={memlock}"),
-        "setpriv",
-        "--inh-caps=-all",
-        &format!("--bounding-set=-all{capabilities}"),
-    ]);
-    command.arg(built("anyrdma")).args(arguments.split_whitespace()).env("ANYRDMA_LINK", "xdp");
-    command
 }
 
 #[test]
@@ -73,22 +59,11 @@ fn an_unusable_interface_is_named() {
 #[test]
 fn another_programs_xdp_is_left_to_it() {
     let pair = pair();
-    let object = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/pass.c");
-    let compiled = tempfile::NamedTempFile::new().unwrap();
-    Process::run(
-        Command::new("clang")
-            .args(["-O2", "-target", "bpf", "-c", object, "-o"])
-            .arg(compiled.path()),
-    )
-    .success();
     ip(&pair.b.namespace, "link add br0 up type bridge");
     ip(&pair.b.namespace, "address add 198.19.0.2/24 dev br0");
     let why_udp = || serve(&pair.b, "--link auto --iface br0 -v").output();
     assert!(why_udp().contains("using udp, because br0 does not take AF_XDP"));
-    ip(
-        &pair.b.namespace,
-        &format!("link set br0 xdpgeneric obj {} sec xdp", compiled.path().display()),
-    );
+    attach_foreign_xdp(&pair.b.namespace, "br0");
     assert!(why_udp().contains("using udp, because it already has an XDP program"));
     run(&pair.b, "perf serve --iface br0")
         .assert_failed(1, &["br0 already has another program's XDP", "--link udp"]);

@@ -27,10 +27,12 @@
 mod api;
 mod capture;
 mod config;
+pub mod doctor;
 mod engine;
 mod error;
 mod fork;
 mod gids;
+mod helper;
 mod host;
 mod link;
 mod lock;
@@ -38,6 +40,7 @@ mod memory;
 pub mod raw;
 pub mod reflect;
 mod share;
+pub mod telemetry;
 pub mod ub;
 
 pub use anyrdma_protocol::memory::{Access, Key};
@@ -52,7 +55,7 @@ pub use api::{
     Listener, QpAddress, QpOptions, QueuePair, Region, RemoteRegion, Request, SharedReceiveQueue,
     Slice,
 };
-pub use config::{Config, LinkChoice};
+pub use config::{AllowList, Config, LinkChoice};
 pub use error::{Error, QpFailure, Result};
 pub use gids::GidLayout;
 pub use link::{LinkCounters, LinkKind, XdpMode};

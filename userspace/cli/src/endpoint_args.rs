@@ -11,6 +11,15 @@ pub(crate) struct EndpointArgs {
     /// The network interface [default: the one toward the peer, or the obvious one]
     #[arg(long, global = true, value_name = "NAME")]
     iface: Option<String>,
+    /// Further interfaces to use as paths, such as eth1,eth2 [default: none]
+    #[arg(long, global = true, value_name = "NAMES")]
+    rails: Option<String>,
+    /// An IPv4 address, an IPv6 one or both, for xdp to take as its own [default: the interface's]
+    #[arg(long, global = true, value_name = "IPS")]
+    address: Option<String>,
+    /// The networks that peers may be in, such as 10.0.0.0/8,2001:db8::/32 [default: any]
+    #[arg(long, global = true, value_name = "CIDRS")]
+    allow: Option<String>,
     /// The link: auto, xdp, udp or shm [default: auto]
     #[arg(long, global = true, value_name = "NAME")]
     link: Option<String>,
@@ -72,6 +81,18 @@ pub(crate) struct EndpointArgs {
     /// Have the background thread spin instead of sleeping; it needs a core of its own
     #[arg(long, global = true)]
     spin: bool,
+    /// The threads that share the queues of xdp, up to 64 [default: 1, which is whoever calls]
+    #[arg(long, global = true, value_name = "COUNT")]
+    threads: Option<String>,
+    /// The CPUs to pin the endpoint's threads to, such as 2,4-7 [default: any]
+    #[arg(long, global = true, value_name = "LIST")]
+    cpus: Option<String>,
+    /// Whether xdp runs the driver on our threads while they poll: on or off [default: off]
+    #[arg(long, global = true, value_name = "SWITCH")]
+    busy_poll: Option<String>,
+    /// Serve Prometheus on this port of loopback, or on ADDRESS:PORT [default: off]
+    #[arg(long, global = true, value_name = "PORT")]
+    metrics: Option<String>,
     /// Record every packet in a pcap file
     #[arg(long, global = true, value_name = "FILE")]
     capture: Option<PathBuf>,
@@ -96,6 +117,9 @@ impl EndpointArgs {
     pub(crate) fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let flags = [
             ("iface", &self.iface),
+            ("rails", &self.rails),
+            ("address", &self.address),
+            ("allow", &self.allow),
             ("link", &self.link),
             ("xdp_mode", &self.xdp_mode),
             ("shm_path", &self.shm_path),
@@ -112,6 +136,10 @@ impl EndpointArgs {
             ("mtu", &self.mtu),
             ("ring_frames", &self.ring_frames),
             ("socket_buffer", &self.socket_buffer),
+            ("threads", &self.threads),
+            ("cpus", &self.cpus),
+            ("busy_poll", &self.busy_poll),
+            ("metrics", &self.metrics),
             ("ub_channels", &self.ub_channels),
             ("ub_retransmit", &self.ub_retransmit),
             ("ub_timeout", &self.ub_timeout),

@@ -3,12 +3,15 @@
 mod cp;
 mod decode;
 mod demo;
+mod doctor;
 mod endpoint_args;
 mod lab;
 mod output;
 mod perf;
+mod probe;
 mod run;
 mod tcp;
+mod top;
 
 use std::io;
 use std::process::ExitCode;
@@ -44,6 +47,12 @@ enum Command {
     Cp(cp::Args),
     /// Compare congestion algorithms and path policies on a modelled fabric, simulated or live, or on a real one
     Lab(lab::Args),
+    /// Check this host, and the way to a peer, and say how to mend what is wrong
+    Doctor(doctor::Args),
+    /// Measure the fabric between hosts, and weigh the evidence for each cause of slowness
+    Probe(probe::Args),
+    /// Show what every endpoint on this host is doing, live
+    Top(top::Args),
     /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
     Decode(decode::Args),
 }
@@ -62,6 +71,9 @@ fn main() -> ExitCode {
         Command::Perf(args) => perf::run(&args, cli.json),
         Command::Cp(args) => cp::run(&args, cli.json),
         Command::Lab(args) => lab::run(&args, cli.json),
+        Command::Doctor(args) => doctor::run(&args, cli.json),
+        Command::Probe(args) => probe::run(&args, cli.json),
+        Command::Top(args) => top::run(&args, cli.json),
         Command::Decode(args) => decode::run(&args, cli.json),
     };
     match outcome {

@@ -148,11 +148,16 @@ pub(crate) fn dial(server: SocketAddr, memory: Option<&Path>, command: &str) -> 
     }
 }
 
-/// The address that the stream uses here. Shared memory has nothing to do with that.
+/// The address that the stream uses here. Shared memory has nothing to do with that, and of an
+/// endpoint's own addresses it chooses only the IP version.
 pub(crate) fn local_ip(stream: &TcpStream, endpoint: &Endpoint) -> IpAddr {
-    match stream.local_addr() {
-        Ok(address) if endpoint.links()[0] != LinkKind::Shm => address.ip().to_canonical(),
-        _ => endpoint.addresses()[0],
+    let ours = endpoint.addresses();
+    match stream.local_addr().map(|address| address.ip().to_canonical()) {
+        Ok(ip) if endpoint.owns_addresses() => {
+            *ours.iter().find(|own| own.is_ipv4() == ip.is_ipv4()).unwrap_or(&ours[0])
+        }
+        Ok(ip) if endpoint.links()[0] != LinkKind::Shm => ip,
+        _ => ours[0],
     }
 }
 

@@ -4,6 +4,8 @@
 //! virtual time, with the very devices that a real endpoint has. `real` runs it on real endpoints:
 //! on hosts of their own, or in the namespaces that `live` joins by the same fabric in real time.
 //! All three give [`Results`], which `compare` judges and `report` writes out.
+//!
+//! [`probe`] measures a fabric that it knows nothing of, and weighs what may be wrong with it.
 
 mod compare;
 mod fabric;
@@ -11,6 +13,7 @@ mod live;
 mod namespace;
 mod pair;
 pub mod pattern;
+pub mod probe;
 mod real;
 mod report;
 mod results;

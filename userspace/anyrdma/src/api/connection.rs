@@ -38,7 +38,7 @@ impl Endpoint {
     ) -> Result<Connection> {
         self.check_fresh(qp)?;
         let server = SocketAddr::new(server.ip().to_canonical(), server.port());
-        let source = Some(qp.address().ip).filter(|ours| *ours != self.addresses()[0]);
+        let source = Some(qp.address().ip).filter(|ours| *ours != self.0.present().addresses[0]);
         let hosts = self.0.hosts_toward(source, server.ip())?;
         let client = SocketAddr::new(
             if hosts.1 == server.ip() { hosts.0 } else { server.ip() },

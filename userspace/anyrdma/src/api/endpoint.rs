@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyrdma_protocol::memory::DomainId;
+use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::roce;
 
 use super::Handle;
 use crate::engine::Runtime;
 use crate::{
     Access, CompletionQueue, Config, Event, LinkCounters, LinkKind, Mtu, QpOptions, QueuePair,
-    Region, Result, SharedReceiveQueue,
+    Region, Result, SharedReceiveQueue, telemetry,
 };
 
 /// An RDMA device on one network interface.
@@ -39,14 +40,24 @@ impl Endpoint {
         &self.0.interface.name
     }
 
-    /// The interface's addresses: IPv4 first, then IPv6. There is at least one.
+    /// The addresses that it was opened with: IPv4 first, then IPv6. There is at least one.
     pub fn addresses(&self) -> &[IpAddr] {
         &self.0.interface.addresses
     }
 
-    /// The largest path MTU that this end offers.
+    /// The same as they are now, since it follows its interface's.
+    pub fn present_addresses(&self) -> Vec<IpAddr> {
+        self.0.present().addresses.clone()
+    }
+
+    /// Whether those are its own, by the `address` setting, and not the kernel's.
+    pub fn owns_addresses(&self) -> bool {
+        self.0.interface.owns_addresses
+    }
+
+    /// The largest path MTU that this end now offers.
     pub fn mtu(&self) -> Mtu {
-        self.0.mtu
+        self.0.mtu()
     }
 
     /// The links that are open. The first is the one to other hosts.
@@ -57,6 +68,17 @@ impl Endpoint {
     /// The totals so far.
     pub fn counters(&self) -> Counters {
         self.0.with(|engine| engine.counters())
+    }
+
+    /// The same with each connection and path, which are counted from the first time that anyone asks.
+    pub fn status(&self) -> telemetry::Status {
+        self.0.assert_ours();
+        self.0.reporter.status()
+    }
+
+    /// The UDP source port of a path toward other hosts.
+    pub fn source_port(&self, path: PathId) -> u16 {
+        self.0.with(|engine| engine.links.source_port(0, path))
     }
 
     /// The oldest event not yet taken.

@@ -129,13 +129,8 @@ impl QueuePair {
         };
         let [psn] = random()?.map(Psn::new);
         let qpn = handle.with(|engine| engine.device.create_qp(spec))?;
-        let address = QpAddress {
-            ip: handle.interface.addresses[0],
-            qpn,
-            psn,
-            mtu: handle.mtu,
-            max_reads: options.max_reads,
-        };
+        let ip = handle.present().addresses[0];
+        let address = QpAddress { ip, qpn, psn, mtu: handle.mtu(), max_reads: options.max_reads };
         let init = Transition::Init { access: Access::REMOTE, q_key: options.q_key };
         let qp =
             Self { handle: handle.clone(), address, options, _completions: completions.clone() };
@@ -210,7 +205,7 @@ impl QueuePair {
     /// Chooses which of the interface's addresses to send from, in place of its first. Do this
     /// before handing out [`address`](Self::address).
     pub fn bind(&mut self, ip: IpAddr) -> Result<()> {
-        self.handle.interface.check_has(ip)?;
+        self.handle.present().check_has(ip)?;
         self.address.ip = ip;
         Ok(())
     }
@@ -227,7 +222,7 @@ impl QueuePair {
             self.handle.route((self.address.ip, peer.ip), Some(peer.qpn), ours.min(theirs))?;
         self.start(Some(route), peer, self.address.psn)?;
         if ours != theirs {
-            let interface = &self.handle.interface;
+            let interface = self.handle.present().clone();
             tracing::warn!(
                 "unequal MTUs: the path MTU is {ours} here ({} has MTU {}) but {theirs} at {}, so the connection uses {}; give both interfaces the same MTU (ip link set IFACE mtu N)",
                 interface.name,

@@ -1,7 +1,10 @@
 //! An endpoint's settings.
 
+mod allow;
+mod lists;
 mod read;
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +18,10 @@ use anyrdma_protocol::wire::roce::Mtu;
 use crate::link::shm;
 use crate::ub::Retransmission;
 use crate::{Error, GidLayout, Result, XdpMode};
+
+pub use allow::AllowList;
+
+const MAX_THREADS: u16 = 64;
 
 /// Which link an endpoint uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +45,13 @@ pub enum LinkChoice {
 pub struct Config {
     /// The interface. By default, the one with the default route, or else the only one that fits.
     pub iface: Option<String>,
+    /// Up to seven further interfaces, which carry the first one's addresses as further paths.
+    pub rails: Vec<String>,
+    /// Addresses of the endpoint's own, which the kernel does not have: one of each IP version at
+    /// most. They turn `auto` into `xdp`. By default it shares the interface's.
+    pub address: Vec<IpAddr>,
+    /// The sources whose packets are taken. By default, any.
+    pub allow: AllowList,
     /// The link.
     pub link: LinkChoice,
     /// The XDP mode to insist on, which turns `auto` into `xdp`. By default, the fastest that works.
@@ -75,6 +89,14 @@ pub struct Config {
     /// Whether the background thread spins. That answers one-sided operations sooner, but takes a
     /// core, and is far slower than sleeping when no core is spare.
     pub spin: bool,
+    /// From 2 up to 64, so many threads share the queues of `xdp`. With 1, whoever calls serves them.
+    pub threads: u16,
+    /// The CPUs of the endpoint's threads. Those that serve queues take one each, in this order.
+    pub cpus: Vec<u16>,
+    /// Whether `xdp` has the kernel run the driver on our threads while they poll, not on interrupts.
+    pub busy_poll: bool,
+    /// Where to serve Prometheus. By default, nowhere.
+    pub metrics: Option<SocketAddr>,
     /// The bytes of receive buffer for `udp`, which limit its window. By default, all that the
     /// host grants, up to 8 MiB.
     pub socket_buffer: Option<u32>,
@@ -110,6 +132,13 @@ impl Default for Config {
             source_ports: 8,
             tag_type: Tag::USUAL_TYPE,
             iface: None,
+            rails: Vec::new(),
+            address: Vec::new(),
+            allow: AllowList::default(),
+            threads: 1,
+            cpus: Vec::new(),
+            busy_poll: false,
+            metrics: None,
             link: LinkChoice::Auto,
             xdp_mode: None,
             shm_path: None,
@@ -149,7 +178,15 @@ impl Config {
         self.path_policies.build(&self.paths)?;
         self.ring_frames
             .map_or(Ok(0), |frames| ring_frames(Some(frames)))
+            .and(threads(Some(self.threads)))
+            .and(lists::check_rails(&self.rails))
+            .and(lists::check_addresses(&self.address))
             .map_err(Error::Config)?;
+        if !self.address.is_empty() && !self.demands_xdp() {
+            return Err(Error::Config(
+                "an address of the endpoint's own needs the xdp link; use --link xdp, or leave address at auto".to_owned(),
+            ));
+        }
         Ok(())
     }
 
@@ -163,7 +200,11 @@ impl Config {
 
     /// Whether no setting asks for a particular network link.
     pub(crate) fn is_link_open(&self) -> bool {
-        self.link == LinkChoice::Auto && self.xdp_mode.is_none()
+        self.link == LinkChoice::Auto && self.xdp_mode.is_none() && self.address.is_empty()
+    }
+
+    pub(crate) fn demands_xdp(&self) -> bool {
+        self.link == LinkChoice::Xdp || (self.link == LinkChoice::Auto && !self.is_link_open())
     }
 
     /// Checks that `cc` works for RoCE.
@@ -199,6 +240,11 @@ impl Config {
 fn ring_frames(frames: Option<u32>) -> Result<u32, String> {
     let frames = frames.filter(|frames| frames.is_power_of_two() && (64..=65536).contains(frames));
     frames.ok_or_else(|| "ring_frames must be a power of two from 64 to 65536".to_owned())
+}
+
+fn threads(count: Option<u16>) -> Result<u16, String> {
+    let count = count.filter(|count| (1..=MAX_THREADS).contains(count));
+    count.ok_or_else(|| format!("threads must be a number from 1 to {MAX_THREADS}"))
 }
 
 impl From<anyrdma_protocol::plugin::Error> for Error {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyrdma_protocol::plugin::unknown;
@@ -9,15 +10,18 @@ use anyrdma_protocol::text;
 use anyrdma_protocol::wire::roce::Mtu;
 use toml::de::{DeTable, DeValue};
 
-use super::{Config, LinkChoice, ring_frames};
+use super::{AllowList, Config, LinkChoice, lists, ring_frames, threads};
 use crate::ub::{Retransmission, limits};
 use crate::{Error, GidLayout, Result, XdpMode};
 
 const TAKEN_ETHER_TYPES: [u16; 5] = [0x0800, 0x0806, 0x8100, 0x86DD, 0x88A8];
 
 impl Config {
-    const KEYS: [&str; 24] = [
+    const KEYS: [&str; 31] = [
         "iface",
+        "rails",
+        "address",
+        "allow",
         "link",
         "xdp_mode",
         "shm_path",
@@ -34,6 +38,10 @@ impl Config {
         "mtu",
         "ring_frames",
         "spin",
+        "threads",
+        "cpus",
+        "busy_poll",
+        "metrics",
         "capture",
         "socket_buffer",
         "device",
@@ -75,6 +83,23 @@ impl Config {
         let invalid = |expected: &str| format!("{key} must be {expected}, not {value:?}");
         match key {
             "iface" => self.iface = Some(value.trim().to_owned()),
+            "rails" => self.rails = lists::rails(value)?,
+            "address" => self.address = lists::addresses(&word)?,
+            "allow" => self.allow = AllowList::parse(lists::words(&word))?,
+            "cpus" => self.cpus = lists::cpus(&word)?,
+            "threads" => self.threads = threads(word.parse().ok())?,
+            "busy_poll" => {
+                self.busy_poll = text::flag(value).ok_or_else(|| invalid("true or false"))?
+            }
+            "metrics" if text::flag(value) == Some(false) => self.metrics = None,
+            "metrics" => {
+                let on_loopback = word.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+                let address =
+                    on_loopback.or(word.parse()).ok().filter(|it: &SocketAddr| it.port() > 0);
+                self.metrics = Some(address.ok_or_else(|| {
+                    invalid("off, a port on loopback such as 9791, or ADDRESS:PORT")
+                })?);
+            }
             "cc" => self.cc = value.to_owned(),
             "paths" => self.paths = value.to_owned(),
             "capture" => self.capture = Some(value.into()),
@@ -200,20 +225,33 @@ impl Config {
             at(error.span().map_or(0, |span| span.start), &problem)
         })?;
         for (key, value) in table.get_ref() {
+            let name = key.get_ref().replace('-', "_");
             let value = match value.get_ref() {
-                DeValue::String(text) => Ok(text.to_string()),
-                DeValue::Integer(number) => Ok(number.to_string()),
-                DeValue::Boolean(flag) => Ok(flag.to_string()),
                 DeValue::Table(_) => {
                     Err(format!("there are no sections; remove [{}]", key.get_ref()))
                 }
-                _ => Err(format!("{} takes one string, whole number or boolean", key.get_ref())),
+                DeValue::Array(items) if lists::KEYS.contains(&&*name) => {
+                    let items = items.iter().map(|item| scalar(item.get_ref()));
+                    let items = items.collect::<Option<Vec<_>>>().map(|items| items.join(","));
+                    items.ok_or_else(|| format!("{name} takes a list of strings or whole numbers"))
+                }
+                other => scalar(other).ok_or_else(|| {
+                    format!("{} takes one string, whole number or boolean", key.get_ref())
+                }),
             };
-            let applied =
-                value.and_then(|value| self.apply(&key.get_ref().replace('-', "_"), &value));
+            let applied = value.and_then(|value| self.apply(&name, &value));
             applied.map_err(|problem| at(key.span().start, &problem))?;
         }
         Ok(())
+    }
+}
+
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) => Some(number.to_string()),
+        DeValue::Boolean(flag) => Some(flag.to_string()),
+        _ => None,
     }
 }
 
@@ -260,6 +298,20 @@ mod tests {
     }
 
     #[test]
+    fn a_list_reads_the_same_as_an_array_and_as_text() {
+        for text in [
+            "cpus = [2, '4-5']\nrails = ['eth1', 'Eth2']\nallow = [\n '10.0.0.0/8', # ours\n '::1',\n]",
+            "cpus = '2,4-5'\nrails = ' eth1, Eth2'\nallow = '::1 10.0.0.0/9 10.128.0.0/9'",
+        ] {
+            let Config { cpus, rails, allow, .. } = load(text.as_bytes()).unwrap();
+            assert_eq!((cpus, rails.join(" ")), (vec![2, 4, 5], "eth1 Eth2".to_owned()));
+            assert_eq!(allow, AllowList::parse(["10.0.0.0/8", "::1"].into_iter()).unwrap());
+        }
+        let port = load(b"metrics = 9791").unwrap().metrics;
+        assert_eq!(port, "127.0.0.1:9791".parse().ok());
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line_and_its_fix() {
         for (text, advice) in [
             (
@@ -273,6 +325,15 @@ mod tests {
             (b"\niface = eth0", "line 2: "),
             (b"[endpoint]\niface = 'eth0'", "remove [endpoint]"),
             (b"cc = ['swift']", "takes one string"),
+            (b"allow = []", "everyone or no one"),
+            (b"allow = ['10.1.2.3/8']", "write 10.1.2.3 or 10.0.0.0/8"),
+            (b"allow = '10.0.0.0/33'", "networks such as"),
+            (b"address = '192.0.2.9/24'", "write 192.0.2.9"),
+            (b"address = ['192.0.2.9', '192.0.2.8']", "one address of each"),
+            (b"address = '224.0.0.1'", "cannot be 224.0.0.1"),
+            (b"cpus = '7-4'", "as in 2,4-7"),
+            (b"threads = 0", "from 1 to 64"),
+            (b"metrics = true", "a port on loopback"),
             (b"# f\xFCr eth0", "save it as UTF-8"),
             (&vec![b'#'; 1 << 21], "over 1 MiB"),
         ] {

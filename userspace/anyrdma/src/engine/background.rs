@@ -11,27 +11,30 @@ use mio::{Events, Poll};
 use super::watch::DUTY;
 use super::{Engine, now};
 use crate::lock::FairLock;
+use crate::{Config, helper};
 
 /// After this long of unbroken traffic, the thread looks for other duties, and then goes on.
 const MAX_STINT: Duration = Duration::from_millis(1);
 /// After a large batch the next is looked for this long, because waking the thread costs its sender too.
 const LINGER: Duration = Duration::from_micros(100);
 
-/// With `spin`, the thread does not sleep while it is in charge.
 pub(super) fn spawn(
     engine: &Arc<FairLock<Engine>>,
     poll: Poll,
-    spin: bool,
+    config: &Config,
 ) -> io::Result<JoinHandle<()>> {
     let (engine, thread) = (Arc::clone(engine), thread::Builder::new().name("anyrdma".to_owned()));
+    let (cpus, spin) = (config.cpus.clone(), config.spin);
     without_signals(|| {
         thread.spawn(move || {
+            helper::pin(&cpus);
             ask_for_short_slices();
             run(&engine, poll, spin);
         })
     })
 }
 
+/// With `spin`, the thread does not sleep while it is in charge.
 fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
     let mut events = Events::with_capacity(16);
     let (mut is_in_charge, mut next_duty, mut linger_until) = (true, None, now());

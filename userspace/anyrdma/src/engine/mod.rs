@@ -9,10 +9,13 @@ mod connections;
 mod devices;
 mod echo;
 mod exit;
+mod follower;
 mod habit;
 mod open;
 mod routing;
 mod runtime;
+mod shared;
+mod soundings;
 mod switchboard;
 mod watch;
 
@@ -22,11 +25,12 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::{self, Device, Event, SendRequest};
 use anyrdma_protocol::ub;
-use anyrdma_protocol::wire::roce::Qpn;
+use anyrdma_protocol::wire::roce::{Mtu, Qpn};
 use memmap2::MmapRaw;
 use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::host::Interface;
 use crate::link::{Links, RECEIVE_BATCH};
 use crate::share::name::{Mailbox, Name};
 use crate::{Counters, Error, QpFailure, Result};
@@ -40,6 +44,7 @@ pub(crate) use background::without_signals;
 pub use connections::Sink;
 pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;
+pub(crate) use shared::Shared;
 
 /// This many posts leave without waiting for more.
 const POST_BATCH: usize = 32;
@@ -59,6 +64,11 @@ pub(crate) fn now() -> Instant {
     Instant::ZERO + Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
 
+/// The path MTU for new connections. Windows and buffers are made for the one at the opening.
+fn present_mtu(interface: &Interface, at_opening: Mtu) -> Mtu {
+    Mtu::fitting(interface.mtu).unwrap_or(Mtu::MIN).min(at_opening)
+}
+
 /// The packets that came and went in one round.
 struct Round {
     received: usize,
@@ -69,6 +79,8 @@ pub(crate) struct Engine {
     pub(crate) device: Device,
     pub(crate) ub: Option<ub::Device>,
     is_ub_first: bool,
+    /// Whether anyone has asked for each connection's counters.
+    pub(crate) is_metered: bool,
     pub(crate) links: Links,
     /// The memory behind each region, by address. It stays until the device releases the region.
     pub(crate) mappings: FxHashMap<u64, MmapRaw>,
@@ -111,6 +123,7 @@ impl Engine {
             device,
             ub: None,
             is_ub_first: false,
+            is_metered: false,
             links,
             mappings: FxHashMap::default(),
             observer: None,
@@ -223,7 +236,7 @@ impl Engine {
             self.ub.as_mut(),
             polled.is_some() && !self.watch.is_listening(),
         );
-        if !self.links.intake.strays.is_empty() {
+        if self.links.intake.has_duties() {
             self.watch.summon();
         }
         // After a stall, the ACK that a timer is about to give up on may be further down the ring.
@@ -333,9 +346,7 @@ impl Engine {
         let outcome = action(switchboard, now);
         switchboard.connections.run(now, &mut self.links);
         let due = Instant::earliest(self.next_duty, switchboard.connections.manager.poll_timeout());
-        if std::mem::replace(&mut self.next_duty, due) != due
-            || !self.links.intake.strays.is_empty()
-        {
+        if std::mem::replace(&mut self.next_duty, due) != due || self.links.intake.has_duties() {
             self.watch.summon();
         }
         Ok(outcome)
@@ -368,7 +379,11 @@ impl Engine {
     /// What only the background thread does. Returns when more is due.
     fn do_duties(&mut self, now: Instant) -> Option<Instant> {
         self.errands.drain(..).for_each(|errand| errand());
-        let switchboard = self.switchboard.as_mut().ok()?;
+        let Ok(switchboard) = &mut self.switchboard else {
+            self.links.intake.soundings.clear();
+            self.links.intake.strays.clear();
+            return None;
+        };
         let due = switchboard.run(
             now,
             self.mailbox.as_ref(),
@@ -376,7 +391,7 @@ impl Engine {
             &mut self.device,
             self.ub.as_mut(),
         );
-        self.next_duty = if self.links.intake.strays.is_empty() { due } else { Some(now) };
+        self.next_duty = if self.links.intake.has_duties() { Some(now) } else { due };
         self.next_duty
     }
 

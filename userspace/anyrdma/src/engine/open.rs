@@ -21,7 +21,7 @@ use crate::link::udp::{Setup, UdpLink};
 use crate::link::{self, AnyLink, Intake, Link, Links, Pacer, Seat};
 use crate::share::name::Mailbox;
 use crate::share::{Port, Slot};
-use crate::{Config, Error, Result, raw};
+use crate::{Config, Error, LinkKind, Result, raw};
 
 /// What an endpoint has opened to reach its peers.
 struct Reach {
@@ -33,10 +33,11 @@ struct Reach {
 
 impl Engine {
     /// Also returns what its background thread sleeps on.
-    pub(super) fn open(interface: &Interface, config: &Config, mtu: Mtu) -> Result<(Self, Poll)> {
+    pub(super) fn open(rails: &[Interface], config: &Config, mtu: Mtu) -> Result<(Self, Poll)> {
+        let interface = &rails[0];
         let Reach { slot, mailbox, links, switchboard } = match config.named_memory() {
             Some(path) => Reach::in_memory(&path, interface, config, mtu)?,
-            None => Reach::on_network(interface, config, mtu)?,
+            None => Reach::on_network(rails, config, mtu)?,
         };
         // Last, so that an endpoint that fails to open leaves an earlier capture alone.
         let capture = config.capture.as_deref().map(Capture::create).transpose()?;
@@ -45,15 +46,25 @@ impl Engine {
             "{name}: {}, {receive_queues} receive queue(s), path MTU {mtu}",
             links[0].kind()
         );
+        if !matches!(links[0].kind(), LinkKind::Xdp(_)) && (config.threads > 1 || config.busy_poll)
+        {
+            tracing::warn!(
+                "threads and busy_poll have no effect on {}; they need xdp",
+                links[0].kind()
+            );
+        }
         let intake = Intake {
             slot,
             addresses: addresses.clone(),
+            interface_mtu: interface.mtu,
+            allow: config.allow.clone(),
             links: link::describe(&links),
             strays: VecDeque::new(),
+            soundings: Vec::new(),
         };
         let (mut links, tuning) = (
             Links::new(links, intake, capture.unwrap_or_default()),
-            config.tuning(interface.speed),
+            config.tuning(rails.iter().map(|rail| rail.speed).sum()),
         );
         links.pacer =
             config.pace.then(|| Pacer::new(&tuning.link(mtu.bytes(), 1, Spread::default())));
@@ -86,16 +97,16 @@ impl Reach {
         Ok(Self { slot, mailbox: None, links: vec![link.into()], switchboard: Ok(switchboard) })
     }
 
-    fn on_network(interface: &Interface, config: &Config, mtu: Mtu) -> Result<Self> {
+    fn on_network(rails: &[Interface], config: &Config, mtu: Mtu) -> Result<Self> {
         let (slot, mut links) = (Slot::claim()?, Vec::<AnyLink>::new());
         let share = Port::join(&slot);
         let seat = Seat { slot: slot.number, has_socket: share.is_ok() };
-        if let Some(xdp) = link::open_xdp(interface, config, mtu, seat)? {
+        if let Some(xdp) = link::open_xdp(rails, config, mtu, seat)? {
             links.push(xdp.into());
         }
         let is_secondary = !links.is_empty();
         let setup = Setup {
-            interface: interface.index,
+            rails,
             mtu,
             buffer: config.socket_buffer,
             chunk: config.chunk,

@@ -16,17 +16,25 @@ type Hosts = (IpAddr, IpAddr);
 impl Runtime {
     /// The addresses that packets to `peer` carry. On a network, the kernel has a route for them.
     pub(crate) fn hosts_toward(&self, source: Option<IpAddr>, peer: IpAddr) -> Result<Hosts> {
-        self.assert_ours();
+        let interface = &self.present().clone();
         if self.link == LinkKind::Shm {
             // Where it is our own address, loopback may well be another namespace's too.
-            let own = self
-                .interface
-                .own_hosts(peer)
-                .filter(|_| !self.interface.addresses.contains(&peer));
-            return own.map_or_else(|| self.interface.hosts(source, None, peer), Ok);
+            let own = interface.own_hosts(peer).filter(|_| !interface.addresses.contains(&peer));
+            return own.map_or_else(|| interface.hosts(source, None, peer), Ok);
         }
-        let hosts = host::hosts_toward(&self.netlink, &self.interface, source, peer)?;
-        host::is_local(&self.netlink, &self.interface, hosts, self.mtu).map(|_| hosts)
+        let hosts = host::hosts_toward(&self.netlink, interface, source, peer)?;
+        self.check_allowed(hosts.1)?;
+        host::is_local(&self.netlink, interface, hosts, self.mtu()).map(|_| hosts)
+    }
+
+    fn check_allowed(&self, peer: IpAddr) -> Result<()> {
+        if self.config.allow.admits(peer) {
+            return Ok(());
+        }
+        Err(Error::unreachable(
+            peer,
+            "it is not on the allow-list, so its answers would be dropped; add it to the allow setting",
+        ))
     }
 
     /// Finds the way to the queue pair, or with `None` to any, and records it for RoCE.
@@ -55,7 +63,8 @@ impl Runtime {
     }
 
     fn way(&self, (source, peer): Hosts, slot: Option<u8>, mtu: Mtu) -> Result<Way> {
-        self.assert_ours();
+        self.check_allowed(peer)?;
+        let interface = &self.present().clone();
         let way = |link, macs: ([u8; 6], [u8; 6])| {
             let problem =
                 || format!("this end uses {source}; give both ends addresses of one IP version");
@@ -72,7 +81,7 @@ impl Runtime {
             return self.with(|engine| engine.check_in_memory(peer).and(in_memory(engine)));
         }
         // XDP never sees what a host sends to itself.
-        let is_local = host::is_local(&self.netlink, &self.interface, (source, peer), mtu)?;
+        let is_local = host::is_local(&self.netlink, interface, (source, peer), mtu)?;
         if is_local || self.link == LinkKind::Udp {
             return self.with(|engine| {
                 if let Err(problem) = &engine.switchboard {
@@ -85,8 +94,8 @@ impl Runtime {
                 }
             });
         }
-        let mac = host::next_hop(&self.netlink, &self.interface, source, peer, mtu)?;
-        way(self.link, (self.interface.mac, mac))
+        let mac = host::next_hop(&self.netlink, interface, source, peer, mtu)?;
+        way(self.link, (interface.mac, mac))
     }
 }
 

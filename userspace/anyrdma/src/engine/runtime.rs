@@ -1,17 +1,20 @@
 //! An engine with its lock and its thread: what every handle of the API holds on to.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyrdma_protocol::roce::{Completion, CqId};
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Awaited, Engine, background, exit, now};
+use super::follower::Follower;
+use super::{Awaited, Engine, Shared, background, exit};
 use crate::fork::Origin;
-use crate::host::{Interface, Netlink};
+use crate::helper::Helper;
+use crate::host::{Changes, Interface, Netlink};
 use crate::lock::FairLock;
+use crate::telemetry::Reporter;
 use crate::{Config, Error, LinkKind, Result};
 use anyrdma_protocol::memory::Regions;
 use anyrdma_protocol::ub::{self, Eid};
@@ -24,69 +27,77 @@ const SLEEP_AFTER: Duration = Duration::from_micros(500);
 
 pub(crate) struct Runtime {
     pub(crate) config: Config,
+    /// As it was at the opening, and as it is.
     pub(crate) interface: Interface,
-    pub(crate) mtu: Mtu,
+    present: Arc<Mutex<Interface>>,
+    /// The path MTU at the opening.
+    mtu: Mtu,
+    /// That of all rails together, in bits per second.
+    speed: Option<u64>,
+    pub(crate) reporter: Reporter,
     pub(crate) origin: Origin,
     /// The link to other hosts.
     pub(super) link: LinkKind,
-    engine: Arc<FairLock<Engine>>,
+    engine: Shared,
     /// Apart from the engine, so that waiting for ARP holds up no traffic.
     pub(super) netlink: Mutex<Netlink>,
     thread: Option<JoinHandle<()>>,
+    helpers: Vec<Helper>,
 }
 
 impl Runtime {
     pub(crate) fn open(config: &Config, peer: Option<IpAddr>) -> Result<Self> {
         config.check()?;
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
-        let interface = Interface::for_endpoint(&mut netlink, config, peer)?;
-        let mtu = interface.path_mtu(config.mtu)?;
-        let (engine, poll) = Engine::open(&interface, config, mtu)?;
-        let (link, engine) = (engine.links.kinds()[0], Arc::new(FairLock::new(engine)));
-        let thread = background::spawn(&engine, poll, config.spin);
+        let changes = config.named_memory().is_none().then(Changes::subscribe).transpose();
+        let changes = changes.map_err(Error::system("open a netlink socket"))?;
+        let rails = Interface::for_endpoint(&mut netlink, config, peer)?
+            .with_rails(&mut netlink, config)?;
+        let mtu = Interface::common_path_mtu(&rails, config.mtu)?;
+        let (engine, poll) = Engine::open(&rails, config, mtu)?;
+        let (link, engine) = (engine.links.kinds()[0], Shared(Arc::new(FairLock::new(engine))));
+        let thread = background::spawn(&engine.0, poll, config);
         let thread = thread.map_err(Error::system("start the background thread"))?;
-        exit::settle_at_exit(&engine);
-        Ok(Self {
+        exit::settle_at_exit(&engine.0);
+        let mut runtime = Self {
             config: config.clone(),
-            interface,
+            interface: rails[0].clone(),
+            present: Arc::new(Mutex::new(rails[0].clone())),
             mtu,
+            speed: rails.iter().map(|rail| rail.speed).sum(),
+            reporter: Reporter::new(&engine, &rails[0], config),
             origin: Origin::here(),
             link,
             engine,
             netlink: Mutex::new(netlink),
             thread: Some(thread),
-        })
+            helpers: Vec::new(),
+        };
+        runtime.helpers = runtime.reporter.publish(config.metrics)?;
+        if let Some(changes) = changes {
+            let follower =
+                Follower::spawn(&runtime.engine, (changes, rails), &runtime.present, (link, mtu));
+            runtime.helpers.push(follower?);
+        }
+        Ok(runtime)
+    }
+
+    /// The interface as it is now. Let go of it before anything that waits.
+    pub(crate) fn present(&self) -> MutexGuard<'_, Interface> {
+        self.assert_ours();
+        self.present.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The largest path MTU for a new connection.
+    pub(crate) fn mtu(&self) -> Mtu {
+        super::present_mtu(&self.present(), self.mtu)
     }
 
     /// Runs `action` under the engine's lock.
     #[inline]
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         self.assert_ours();
-        let mut engine = self.engine.lock();
-        let outcome = action(&mut engine);
-        let _unmapped_after_unlocking = engine.tidy();
-        drop(engine);
-        if self.engine.take_note() {
-            self.stand_in();
-        }
-        outcome
-    }
-
-    /// The background thread woke while we had the engine, and has left its round to us.
-    #[cold]
-    fn stand_in(&self) {
-        loop {
-            let mut engine = self.engine.lock();
-            if engine.watch.on_wake(now()) && engine.catch_up() {
-                engine.watch.summon();
-            }
-            let _unmapped_after_unlocking = engine.tidy();
-            engine.hand_over_leftovers();
-            drop(engine);
-            if !self.engine.take_note() {
-                return;
-            }
-        }
+        self.engine.with(action)
     }
 
     /// Like `with`, for destructors. In a forked child they have nothing to do.
@@ -97,7 +108,7 @@ impl Runtime {
     }
 
     #[inline]
-    pub(super) fn assert_ours(&self) {
+    pub(crate) fn assert_ours(&self) {
         assert!(!self.origin.is_ancestor(), "a forked child must open an endpoint of its own");
     }
 
@@ -116,7 +127,7 @@ impl Runtime {
 
     /// Starts Unified Bus unless it runs, and returns its EID and its MTU.
     pub(crate) fn start_ub(&self) -> Result<(Eid, Mtu)> {
-        let (Interface { name, mtu, .. }, config) = (&self.interface, &self.config);
+        let (Interface { name, mtu, .. }, config) = (self.present().clone(), &self.config);
         // Offsets count KiB, so a packet must be able to carry one.
         let fitting = Mtu::fitting(mtu.saturating_sub(wire::ub::OVERHEAD - Mtu::OVERHEAD));
         let Some(mtu) = fitting.min(Some(self.mtu)).filter(|mtu| mtu.bytes() >= 1024) else {
@@ -130,7 +141,7 @@ impl Runtime {
         let may_spray = config.extension && config.ub_retransmit == ub::Retransmission::Selective;
         let paths = config.path_policies.build(if may_spray { &config.paths } else { "single" })?;
         let mut settings = ub::Settings::new(mtu, config.algorithms.build(&config.cc)?, paths);
-        settings.tuning = config.tuning(self.interface.speed);
+        settings.tuning = config.tuning(self.speed);
         settings.timeout = config.ub_timeout;
         (settings.channels, settings.retransmission) = (config.ub_channels, config.ub_retransmit);
         let secret = crate::raw::random::<16>()?.map(|word| word as u8);
@@ -140,6 +151,11 @@ impl Runtime {
             }
             if engine.ub.is_none() {
                 engine.ub = Some(ub::Device::new(engine.links.intake.slot, secret, settings)?);
+                engine
+                    .ub
+                    .iter_mut()
+                    .filter(|_| engine.is_metered)
+                    .for_each(ub::Device::start_metering);
                 // Its socket may have filled up unread, and would then never signal again.
                 engine.watch.summon();
             }
@@ -222,11 +238,11 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         if self.origin.is_ancestor() {
             // The thread is not here, and the engine's descriptors have been closed.
-            return std::mem::forget((Arc::clone(&self.engine), self.thread.take()));
+            return std::mem::forget((self.engine.clone(), self.thread.take()));
         }
+        self.helpers.clear();
         self.with(|engine| {
             engine.say_goodbye();
-
             engine.watch.summon();
         });
         if let Some(thread) = self.thread.take() {

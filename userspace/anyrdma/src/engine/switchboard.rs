@@ -38,8 +38,8 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
 const LISTENER_GRACE: (Duration, usize) = (Duration::from_secs(1), 64);
 
 pub(crate) struct Switchboard {
-    /// With the reader of its common socket. An endpoint on a named memory has no share in it.
-    port: Option<(Port, Receiver)>,
+    /// With the readers of its common sockets. An endpoint on a named memory has no share in it.
+    port: Option<(Port, Vec<Receiver>)>,
     /// The ports of connection management that this endpoint has.
     pub(crate) claims: FxHashMap<Name, Mailbox>,
     pub(crate) connections: Connections,
@@ -48,12 +48,12 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(super) fn new(port: Option<(Port, Receiver)>, connections: Connections) -> Self {
+    pub(super) fn new(port: Option<(Port, Vec<Receiver>)>, connections: Connections) -> Self {
         Self { port, claims: FxHashMap::default(), connections, waiting: VecDeque::new() }
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        let common = self.port.iter().map(|(_, common)| common.descriptor());
+        let common = self.port.iter().flat_map(|(_, commons)| commons).map(Receiver::descriptor);
         common.chain(self.connections.courier.as_ref().map(Courier::descriptor))
     }
 
@@ -67,10 +67,19 @@ impl Switchboard {
         mut ub: Option<&mut anyrdma_protocol::ub::Device>,
     ) -> Option<Instant> {
         let (mut has_more, mut ours) = (false, Vec::new());
-        if let Some((port, common)) = &mut self.port {
-            has_more = common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
+        if let Some((port, commons)) = &mut self.port {
+            for common in commons {
+                has_more |= common.receive(&mut links.inlet(now, device)) >= RECEIVE_BATCH;
+            }
             for mailbox in self.claims.values().chain(mailbox) {
                 has_more |= Self::read(port, mailbox, &mut ours);
+            }
+        }
+        for sounding in links.intake.soundings.drain(..) {
+            if let (Some((_, commons)), Some(courier), Some(mailbox)) =
+                (&self.port, &self.connections.courier, mailbox)
+            {
+                super::soundings::handle(sounding, commons, courier, mailbox);
             }
         }
         self.waiting.extend(links.intake.strays.drain(..).map(|frame| (now, frame)));
@@ -160,6 +169,10 @@ impl Switchboard {
     fn deliver(&mut self, now: Instant, frame: &[u8], links: &mut Links, device: &mut Device) {
         let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
         let (packet, mut inlet) = (Packet::parse(&datagram), links.inlet(now, device));
+        // Not even a refusal goes to it.
+        if !inlet.allows(&datagram) {
+            return;
+        }
         let (hosts, manager) =
             ((datagram.destination, datagram.source), &mut self.connections.manager);
         match (inlet.admits(frame, &datagram), packet.as_ref().ok().and_then(message)) {

@@ -1,13 +1,14 @@
-//! What an interface's driver says of its queues and its speed. Not every driver can say.
+//! What an interface's driver says of itself, its queues and its speed. Not every driver can say.
 
 use std::os::fd::{AsFd, AsRawFd};
 
 const ETHTOOL_GSET: u32 = 0x01;
+const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3C;
 
 /// Runs a command in the network namespace of `socket`, and returns its struct as words. They stay
 /// zero if it fails.
-fn ask(socket: impl AsFd, interface: &str, command: u32) -> [u32; 16] {
+fn ask(socket: impl AsFd, interface: &str, command: u32) -> [u32; 64] {
     let mut words = [0; _];
     words[0] = command;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
@@ -16,7 +17,7 @@ fn ask(socket: impl AsFd, interface: &str, command: u32) -> [u32; 16] {
         *slot = byte as libc::c_char;
     }
     request.ifr_ifru.ifru_data = (&raw mut words).cast();
-    // SAFETY: both outlive the call, and the struct of either command is shorter than `words`.
+    // SAFETY: both outlive the call, and the struct of each command is shorter than `words`.
     unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
     words
 }
@@ -25,6 +26,19 @@ fn ask(socket: impl AsFd, interface: &str, command: u32) -> [u32; 16] {
 pub(super) fn receive_queues(socket: impl AsFd, interface: &str) -> Option<u32> {
     let [_, _, _, _, _, rx, _, _, combined, ..] = ask(socket, interface, ETHTOOL_GCHANNELS);
     Some(rx + combined).filter(|&queues| queues > 0)
+}
+
+/// The most that it could use.
+pub(crate) fn max_queues(socket: impl AsFd, interface: &str) -> Option<u32> {
+    let [_, rx, _, _, combined, ..] = ask(socket, interface, ETHTOOL_GCHANNELS);
+    Some(rx.max(combined)).filter(|&queues| queues > 0)
+}
+
+pub(crate) fn driver(socket: impl AsFd, interface: &str) -> Option<String> {
+    let words = ask(socket, interface, ETHTOOL_GDRVINFO);
+    let bytes = words[1..9].iter().flat_map(|word| word.to_ne_bytes());
+    let name = String::from_iter(bytes.take_while(|&byte| byte != 0).map(char::from));
+    Some(name).filter(|name| !name.is_empty())
 }
 
 /// In bits per second.

@@ -15,7 +15,7 @@ use super::{Netlink, ethtool, route};
 use crate::{Config, Error, Result};
 
 /// An interface, as it was when it was looked up.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Interface {
     pub(crate) name: String,
     pub(crate) index: u32,
@@ -23,6 +23,8 @@ pub(crate) struct Interface {
     pub(crate) mtu: u32,
     /// IPv4 first, then IPv6, with link-local addresses last.
     pub(crate) addresses: Vec<IpAddr>,
+    /// Whether those are an endpoint's own, which the kernel does not have.
+    pub(crate) owns_addresses: bool,
     /// Those in use, or all that are allocated if the driver cannot say.
     pub(crate) receive_queues: u32,
     /// In bits per second.
@@ -32,6 +34,8 @@ pub(crate) struct Interface {
     pub(crate) has_xdp_program: bool,
     pub(super) is_loopback: bool,
     pub(super) is_up: bool,
+    /// Whether it is up, and so is the other end of its cable.
+    pub(crate) has_carrier: bool,
 }
 
 impl Interface {
@@ -43,27 +47,44 @@ impl Interface {
     ) -> Result<Self> {
         let name = config.iface.as_deref();
         if config.named_memory().is_none() {
-            return Self::select(netlink, name, peer);
+            return Self::select(netlink, name, peer, &config.address);
         }
-        let mut lender = Self::select(netlink, name, None)
-            .or_else(|error| Self::select(netlink, name, peer).map_err(|_| error))?;
+        let mut lender = Self::select(netlink, name, None, &[])
+            .or_else(|error| Self::select(netlink, name, peer, &[]).map_err(|_| error))?;
         lender.addresses.sort_by_key(|ip| (ip.is_ipv6(), is_link_local(*ip), ip.is_loopback()));
         Ok(Self { mtu: u32::from(u16::MAX), speed: None, ..lender })
     }
 
-    /// The named interface, or else the one that leads to `peer`, or else the obvious one.
-    fn select(netlink: &mut Netlink, name: Option<&str>, peer: Option<IpAddr>) -> Result<Self> {
+    /// This one and the rails that the settings name, which all get its addresses.
+    pub(crate) fn with_rails(self, netlink: &mut Netlink, config: &Config) -> Result<Vec<Self>> {
+        let mut rails = vec![self];
+        if config.rails.is_empty() || config.named_memory().is_some() {
+            return Ok(rails);
+        }
+        let all = Self::list(netlink)?;
+        for name in &config.rails {
+            if !rails.iter().any(|rail| rail.name == *name) {
+                let Self { addresses, owns_addresses, .. } = rails[0].clone();
+                rails.push(
+                    Self { addresses, owns_addresses, ..named(&all, name)?.clone() }
+                        .ready(netlink)?,
+                );
+            }
+        }
+        Ok(rails)
+    }
+
+    /// The named interface, or else the one that leads to `peer`, or else the obvious one. Any `own`
+    /// addresses take the place of its.
+    fn select(
+        netlink: &mut Netlink,
+        name: Option<&str>,
+        peer: Option<IpAddr>,
+        own: &[IpAddr],
+    ) -> Result<Self> {
         let all = Self::list(netlink)?;
         let chosen = match (name, peer) {
-            (Some(name), _) => {
-                all.iter().find(|interface| interface.name == name).ok_or_else(|| {
-                    Error::Config(unknown(
-                        "interface",
-                        name,
-                        all.iter().map(|interface| &*interface.name),
-                    ))
-                })?
-            }
+            (Some(name), _) => named(&all, name)?,
             (None, Some(peer)) => {
                 let index = route::lookup(netlink, peer, None, None)?.interface;
                 // The route to an address of this host is by loopback, but its GID is not there.
@@ -75,16 +96,48 @@ impl Interface {
             }
             (None, None) => obvious(&all, route::default_interface(netlink))?,
         };
-        if let Some(problem) = chosen.problem() {
-            return Err(Error::interface(&chosen.name, problem));
+        let mut chosen = chosen.clone();
+        for ip in own {
+            if let Some(Self { name, .. }) = all.iter().find(|it| it.addresses.contains(ip)) {
+                return Err(Error::Config(format!(
+                    "{name} has the address {ip} already; choose a free one, or leave address at auto to share it"
+                )));
+            }
         }
-        let receive_queues = ethtool::receive_queues(&*netlink, &chosen.name)
-            .unwrap_or(chosen.receive_queues.max(1));
-        Ok(Self { receive_queues, speed: ethtool::speed(netlink, &chosen.name), ..chosen.clone() })
+        if !own.is_empty() {
+            (chosen.addresses, chosen.owns_addresses) = (own.to_vec(), true);
+            chosen.addresses.sort();
+        }
+        chosen.ready(netlink)
     }
 
-    /// The path MTU: `wanted` if the interface carries it, and by default the largest that it does.
-    pub(crate) fn path_mtu(&self, wanted: Option<Mtu>) -> Result<Mtu> {
+    /// Checks it, and adds what its driver says.
+    fn ready(self, netlink: &Netlink) -> Result<Self> {
+        if let Some(problem) = self.problem() {
+            return Err(Error::interface(&self.name, problem));
+        }
+        let receive_queues =
+            ethtool::receive_queues(netlink, &self.name).unwrap_or(self.receive_queues.max(1));
+        Ok(Self { receive_queues, speed: ethtool::speed(netlink, &self.name), ..self })
+    }
+
+    /// Takes over what may change while an endpoint has it. `None` if it is gone.
+    pub(crate) fn refresh(&mut self, now: Option<&Self>) {
+        self.has_carrier = now.is_some_and(|now| now.has_carrier);
+        let Some(now) = now else { return };
+        (self.mac, self.mtu) = (now.mac, now.mtu);
+        // One that goes down loses its IPv6 addresses, and mostly gets them back.
+        if now.has_carrier && !now.addresses.is_empty() && !self.owns_addresses {
+            self.addresses.clone_from(&now.addresses);
+        }
+    }
+
+    /// The path MTU: `wanted` if the interfaces carry it, and by default the largest that all do.
+    pub(crate) fn common_path_mtu(rails: &[Self], wanted: Option<Mtu>) -> Result<Mtu> {
+        rails.iter().try_fold(Mtu::MAX, |least, rail| Ok(least.min(rail.path_mtu(wanted)?)))
+    }
+
+    fn path_mtu(&self, wanted: Option<Mtu>) -> Result<Mtu> {
         let Self { name, mtu, .. } = self;
         let fitting = Mtu::fitting(*mtu);
         let chosen = wanted.or(fitting).unwrap_or(Mtu::MIN);
@@ -146,7 +199,7 @@ impl Interface {
         }
     }
 
-    pub(super) fn list(netlink: &mut Netlink) -> Result<Vec<Self>> {
+    pub(crate) fn list(netlink: &mut Netlink) -> Result<Vec<Self>> {
         let mut list = || {
             let links = netlink.dump(Message::GetLink(LinkMessage::default()))?;
             let addresses = netlink.dump(Message::GetAddress(AddressMessage::default()))?;
@@ -163,6 +216,7 @@ impl Interface {
         let mut interface = Self {
             index,
             is_up: link.header.flags.contains(LinkFlags::Up),
+            has_carrier: link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
             is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
             is_loopback: link.header.flags.contains(LinkFlags::Loopback),
             addresses: addresses
@@ -207,6 +261,12 @@ fn local_address(message: &Message, index: u32) -> Option<IpAddr> {
         _ => None,
     });
     Some(candidates.min().filter(|_| message.header.index == index)?.1)
+}
+
+fn named<'a>(all: &'a [Interface], name: &str) -> Result<&'a Interface> {
+    let names = all.iter().map(|interface| &*interface.name);
+    let found = all.iter().find(|interface| interface.name == name);
+    found.ok_or_else(|| Error::Config(unknown("interface", name, names)))
 }
 
 fn obvious(all: &[Interface], default_route: Option<u32>) -> Result<&Interface> {

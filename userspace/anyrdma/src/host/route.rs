@@ -6,17 +6,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyrdma_protocol::wire::roce::Mtu;
-use netlink_packet_core::NLM_F_CREATE;
-use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
-};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteType, RouteVia,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::interface::is_link_local;
-use super::{Interface, Netlink};
+use super::{Interface, Neighbour, Netlink};
 use crate::{Error, Result};
 
 /// Long enough for the kernel's three solicitations, a second apart.
@@ -53,8 +49,13 @@ pub(crate) fn is_local(
     mtu: Mtu,
 ) -> Result<bool> {
     let netlink = &mut lock(netlink);
-    let route =
-        lookup(netlink, peer, Some(source), Some(interface.index).filter(|_| is_link_local(peer)))?;
+    let route = preferred(netlink, interface, (source, peer))?;
+    if interface.owns_addresses && (route.is_local || interface.addresses.contains(&peer)) {
+        return Err(Error::unreachable(
+            peer,
+            "it is on this host, and an endpoint with an address of its own reaches only others; leave address at auto",
+        ));
+    }
     if route.is_local && !netlink.has_loopback {
         netlink.has_loopback =
             Interface::list(netlink)?.iter().any(|it| it.is_loopback && it.is_up);
@@ -82,8 +83,42 @@ pub(crate) fn hosts_toward(
     interface.hosts(source, lookup(&mut lock(netlink), peer, None, scope)?.source, peer)
 }
 
-fn lock(netlink: &Mutex<Netlink>) -> MutexGuard<'_, Netlink> {
+pub(crate) fn lock(netlink: &Mutex<Netlink>) -> MutexGuard<'_, Netlink> {
     netlink.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The kernel's choice. It refuses a source that it does not have.
+fn preferred(
+    netlink: &mut Netlink,
+    interface: &Interface,
+    hosts: (IpAddr, IpAddr),
+) -> Result<Route> {
+    let source = Some(hosts.0).filter(|_| !interface.owns_addresses);
+    lookup(netlink, hosts.1, source, Some(interface.index).filter(|_| is_link_local(hosts.1)))
+}
+
+/// Tied to an interface, a lookup takes any IPv4 address to be on its link. So a free one comes first.
+fn by_interface(
+    netlink: &mut Netlink,
+    interface: &Interface,
+    (source, peer): (IpAddr, IpAddr),
+    preferred: Option<Route>,
+) -> Option<Route> {
+    let is_ours = |route: &Route| route.interface == interface.index;
+    let mut tied =
+        |source| lookup(netlink, peer, source, Some(interface.index)).ok().filter(is_ours);
+    // With a source, IPv6 takes the interface for no more than a hint.
+    preferred.filter(is_ours).or_else(|| tied(Some(source))).or_else(|| tied(None))
+}
+
+/// The address on the link of `interface` that packets to a peer go to.
+pub(crate) fn hop_toward(
+    netlink: &mut Netlink,
+    interface: &Interface,
+    hosts: (IpAddr, IpAddr),
+) -> Option<IpAddr> {
+    let preferred = preferred(netlink, interface, hosts).ok();
+    Some(by_interface(netlink, interface, hosts, preferred)?.gateway.unwrap_or(hosts.1))
 }
 
 /// The MAC address that carries packets of `mtu` from `source` on `interface` toward `peer`.
@@ -94,16 +129,9 @@ pub(crate) fn next_hop(
     peer: IpAddr,
     mtu: Mtu,
 ) -> Result<[u8; 6]> {
-    let ours = Some(interface.index);
-    // Tied to an interface, a lookup takes any address to be on its link. So try a free one first.
-    let preferred =
-        lookup(&mut lock(netlink), peer, Some(source), ours.filter(|_| is_link_local(peer)))?;
+    let preferred = preferred(&mut lock(netlink), interface, (source, peer))?;
     let is_elsewhere = preferred.interface != interface.index;
-    let route = if is_elsewhere {
-        lookup(&mut lock(netlink), peer, Some(source), ours).ok()
-    } else {
-        Some(preferred)
-    };
+    let route = by_interface(&mut lock(netlink), interface, (source, peer), Some(preferred));
     route.iter().try_for_each(|route| route.check_mtu(peer, mtu))?;
     let hop = route.map(|route| route.gateway.unwrap_or(peer));
     if let Some(hop) = hop
@@ -194,26 +222,13 @@ fn parse(message: &RouteMessage) -> Route {
     route
 }
 
-/// Reads the neighbour table. Our packets bypass the kernel, so it must be asked to fill a gap.
 fn resolve(netlink: &Mutex<Netlink>, interface: u32, hop: IpAddr) -> Result<Option<[u8; 6]>> {
-    let mut entry = NeighbourMessage::default();
-    (entry.header.family, entry.header.ifindex) = (family(hop), interface);
-    entry.attributes.push(NeighbourAttribute::Destination(match hop {
-        IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
-        IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
-    }));
     let (deadline, mut pause) = (Instant::now() + NEIGHBOUR_TIMEOUT, Duration::from_micros(100));
     while Instant::now() < deadline {
-        // The kernel reports a MAC address only while it trusts it.
-        if let Ok(Some(Message::NewNeighbour(found))) =
-            lock(netlink).request(Message::GetNeighbour(entry.clone()), 0)
-            && let Some(mac) = found.attributes.iter().find_map(mac_address)
-        {
+        if let Neighbour::At(mac) = Neighbour::read(&mut lock(netlink), interface, hop) {
             return Ok(Some(mac));
         }
-        let mut solicit = entry.clone();
-        (solicit.header.flags, solicit.header.state) = (NeighbourFlags::Use, NeighbourState::None);
-        let asked = lock(netlink).request(Message::NewNeighbour(solicit), NLM_F_CREATE);
+        let asked = Neighbour::solicit(&mut lock(netlink), interface, hop);
         asked.map_err(Error::system(format!("have the kernel resolve {hop}")))?;
         sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
@@ -221,11 +236,6 @@ fn resolve(netlink: &Mutex<Netlink>, interface: u32, hop: IpAddr) -> Result<Opti
     Ok(None)
 }
 
-fn mac_address(attribute: &NeighbourAttribute) -> Option<[u8; 6]> {
-    let NeighbourAttribute::LinkLayerAddress(mac) = attribute else { return None };
-    mac[..].try_into().ok()
-}
-
-fn family(address: IpAddr) -> AddressFamily {
+pub(super) fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }

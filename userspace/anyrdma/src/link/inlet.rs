@@ -1,31 +1,43 @@
 //! From a received frame to the protocol that it belongs to.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
 use anyrdma_protocol::wire::roce::{self, Packet, Run};
+use anyrdma_protocol::wire::sounding::Sounding;
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
 use super::{LinkCounters, MAX_FRAME};
+use crate::AllowList;
 use crate::capture::Capture;
 use crate::memory::HostMemory;
 
 const MAX_STRAYS: usize = 4096;
+const MAX_SOUNDINGS: usize = 64;
 
 /// What tells our packets from the others that a shared socket brings.
 pub(crate) struct Intake {
     pub(crate) slot: u8,
     pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) interface_mtu: u32,
+    pub(crate) allow: AllowList,
     pub(crate) links: Vec<ub::Link>,
     /// Intact frames for queue pair 1 or another process, which the background thread sorts.
     pub(crate) strays: VecDeque<Vec<u8>>,
+    /// Soundings for that thread too, each filled in with how it came, and with the port that it came to.
+    pub(crate) soundings: Vec<(Sounding, u16)>,
 }
 
 impl Intake {
+    #[inline]
+    pub(crate) fn has_duties(&self) -> bool {
+        !(self.strays.is_empty() && self.soundings.is_empty())
+    }
+
     pub(crate) fn set_aside(&mut self, frame: &[u8], counters: &mut LinkCounters) {
         if self.strays.len() < MAX_STRAYS && frame.len() <= MAX_FRAME {
             self.strays.push_back(frame.to_vec());
@@ -54,16 +66,18 @@ pub(crate) struct Inlet<'a> {
 impl Inlet<'_> {
     /// Delivers an Ethernet frame that the XDP program found to be ours, or counts why not.
     #[inline]
-    pub(super) fn frame(&mut self, frame: Chunks<'_>) {
+    pub(super) fn frame(&mut self, frame: Chunks<'_>, is_verified: bool) {
         self.capture.record(frame);
-        match Datagram::parse_ethernet(frame) {
-            Ok(datagram) if datagram.destination_port != roce::PORT => {
-                self.deliver_ub(frame.head(), &datagram, wire::ub::has_valid_icrc(&datagram))
-            }
-            Ok(datagram) => {
-                self.deliver(&datagram, &parse(&datagram), roce::has_valid_icrc(&datagram))
-            }
-            Err(_) => self.counters.dropped_malformed += 1,
+        let Ok(datagram) = &Datagram::parse_ethernet(frame) else {
+            return self.counters.dropped_malformed += 1;
+        };
+        let is_intact = is_verified || has_valid_icrc(datagram);
+        if !is_intact && self.takes_sounding(datagram) {
+            return;
+        }
+        match datagram.destination_port {
+            roce::PORT => self.deliver(datagram, &parse(datagram), is_intact),
+            _ => self.deliver_ub(frame.head(), datagram, is_intact),
         }
     }
 
@@ -82,7 +96,10 @@ impl Inlet<'_> {
     pub(super) fn run(&mut self, run: Run<'_>, traffic_class: u8, datagrams: &[u8]) -> u32 {
         let (source, destination) = run.envelope.addresses();
         // A capture needs whole frames.
-        if self.capture.is_on() || !self.intake.addresses.contains(&destination) {
+        if self.capture.is_on()
+            || !self.intake.addresses.contains(&destination)
+            || !self.intake.allow.admits(source)
+        {
             return 0;
         }
         let run =
@@ -90,22 +107,41 @@ impl Inlet<'_> {
         self.device.handle_run(self.now, run, &mut HostMemory)
     }
 
-    /// Delivers our own copy of a frame from shared memory, of which nothing has been checked.
+    /// Delivers a frame of which nothing has been checked, such as our copy of one in shared memory.
     #[inline]
-    pub(super) fn shared(&mut self, frame: &[u8]) {
+    pub(super) fn unchecked(&mut self, frame: &[u8]) {
         match &Datagram::parse_ethernet(frame.into()) {
-            Ok(datagram) if datagram.destination_port == roce::PORT => {
-                self.sort(frame, datagram, roce::has_valid_icrc(datagram))
-            }
-            Ok(datagram) if datagram.destination_port == wire::ub::PORT => {
-                self.sort(frame, datagram, wire::ub::has_valid_icrc(datagram))
+            Ok(datagram) if matches!(datagram.destination_port, roce::PORT | wire::ub::PORT) => {
+                self.sort(frame, datagram, has_valid_icrc(datagram))
             }
             _ => self.counters.dropped_malformed += 1,
         }
     }
 
+    #[cold]
+    fn takes_sounding(&mut self, datagram: &Datagram<'_>) -> bool {
+        let Some(sounding) = Sounding::parse(datagram.payload.head()) else { return false };
+        let Datagram { source, source_port, destination, traffic_class, .. } = *datagram;
+        if self.allows(datagram)
+            && datagram.payload.len() >= sounding.min_len()
+            && self.intake.soundings.len() < MAX_SOUNDINGS
+        {
+            let is_ours = self.intake.addresses.contains(&destination);
+            let (source, mtu) = (
+                SocketAddr::new(source, source_port),
+                if is_ours { self.intake.interface_mtu } else { 0 },
+            );
+            let as_it_came = Sounding { source, destination, traffic_class, mtu, ..sounding };
+            self.intake.soundings.push((as_it_came, datagram.destination_port));
+        }
+        true
+    }
+
     #[inline]
     fn sort(&mut self, frame: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
+        if !is_intact && self.takes_sounding(datagram) {
+            return;
+        }
         if datagram.destination_port != roce::PORT {
             return if self.admits(frame, datagram) {
                 self.deliver_ub(frame, datagram, is_intact)
@@ -142,9 +178,22 @@ impl Inlet<'_> {
         }
     }
 
-    /// Whether a frame is for one of our addresses. If so, it is recorded.
+    /// Whether its source is on the allow-list. If not, it is counted.
+    #[inline]
+    pub(crate) fn allows(&mut self, datagram: &Datagram<'_>) -> bool {
+        let is_allowed = self.intake.allow.admits(datagram.source);
+        if !is_allowed {
+            self.counters.dropped_not_allowed += 1;
+        }
+        is_allowed
+    }
+
+    /// Whether a frame is from an allowed source, and for one of our addresses. If so, it is recorded.
     #[inline]
     pub(crate) fn admits(&mut self, frame: &[u8], datagram: &Datagram<'_>) -> bool {
+        if !self.allows(datagram) {
+            return false;
+        }
         let is_ours = self.intake.addresses.contains(&datagram.destination);
         if is_ours {
             self.capture.record(frame.into());
@@ -171,6 +220,14 @@ impl Inlet<'_> {
             Ok(_) => self.counters.dropped_bad_icrc += 1,
             Err(_) => self.counters.dropped_malformed += 1,
         }
+    }
+}
+
+#[inline]
+pub(super) fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
+    match datagram.destination_port {
+        roce::PORT => roce::has_valid_icrc(datagram),
+        _ => wire::ub::has_valid_icrc(datagram),
     }
 }
 

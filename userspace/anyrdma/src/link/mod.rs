@@ -1,6 +1,7 @@
 //! Links carry packets in batches. An engine has a set of them, and each peer's route names one.
 
 mod choice;
+mod detours;
 mod inlet;
 pub(crate) mod management;
 mod pacer;
@@ -8,7 +9,7 @@ mod packet;
 mod set;
 pub(crate) mod shm;
 pub(crate) mod udp;
-mod xdp;
+pub(crate) mod xdp;
 
 use std::fmt;
 use std::os::fd::RawFd;
@@ -16,6 +17,7 @@ use std::os::fd::RawFd;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
@@ -23,8 +25,10 @@ use anyrdma_protocol::wire::ub;
 use enum_dispatch::enum_dispatch;
 
 use crate::capture::Capture;
+use crate::host::Interface;
 
-pub(crate) use choice::open_xdp;
+pub(crate) use choice::{open_xdp, reason_against};
+pub(crate) use detours::{Detours, Hop, MAX_RAILS};
 pub(crate) use inlet::{Inlet, Intake};
 pub(crate) use pacer::Pacer;
 use packet::{Outline, Packet};
@@ -75,6 +79,11 @@ pub(crate) trait Link {
     fn carries_ub(&self) -> bool {
         true
     }
+
+    fn source_port(&self, path: PathId) -> u16;
+
+    /// The host has changed. `rails` are the interfaces that it was opened on.
+    fn follow(&mut self, _rails: &[Interface], _: Detours) {}
 
     /// How many packets to stage between two flushes.
     fn batch(&self) -> usize;
@@ -176,6 +185,8 @@ anyrdma_protocol::counters! {
         xdp_no_socket,
         /// Frames that the kernel dropped because our receive ring was full.
         dropped_ring_full,
+        /// Packets dropped, by XDP or after it, because their source is not on the allow-list.
+        dropped_not_allowed,
         /// Packets dropped as truncated or malformed, or for an unknown opcode.
         dropped_malformed,
         /// Packets dropped for a wrong ICRC. NAT on the way causes this.

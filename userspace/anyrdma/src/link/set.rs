@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
 use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
@@ -14,9 +15,12 @@ use anyrdma_protocol::wire::roce::Qpn;
 use rustc_hash::FxHashMap;
 
 use super::shm::{Member, ShmLink};
-use super::{AnyLink, Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode};
+use super::{
+    AnyLink, Detours, Inlet, Intake, Link, LinkCounters, LinkKind, Pacer, Packet, XdpMode,
+};
 use crate::Result;
 use crate::capture::Capture;
+use crate::host::Interface;
 
 /// Routes are kept for good, since posted datagrams may outlive their destination's handle.
 const MAX_ROUTES: u32 = 1 << 20;
@@ -62,6 +66,8 @@ pub(crate) struct Links {
     links: Vec<AnyLink>,
     routes: Vec<Entry>,
     route_ids: FxHashMap<Key, RouteId>,
+    /// How often a route has been asked for again.
+    pub(crate) renewals: usize,
     shm_busy_until: Instant,
     pub(crate) counters: LinkCounters,
     pub(crate) intake: Intake,
@@ -75,6 +81,7 @@ impl Links {
             links,
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
+            renewals: 0,
             shm_busy_until: Instant::ZERO,
             counters: LinkCounters::default(),
             intake,
@@ -120,6 +127,7 @@ impl Links {
         let route = Entry { link, envelope, prefers_shm };
         if let Some(&id) = self.route_ids.get(&key) {
             self.routes[id.0 as usize] = route;
+            self.renewals += 1;
             return Ok(Route { id, max_window, spread });
         }
         let id = RouteId(self.routes.len() as u32);
@@ -143,8 +151,32 @@ impl Links {
         if takes_shm { self.links.len() - 1 } else { link }
     }
 
+    pub(crate) fn link_of(&self, route: RouteId) -> usize {
+        self.routes[route.0 as usize].link
+    }
+
     pub(crate) fn kind_of(&self, route: RouteId) -> LinkKind {
-        self.links[self.routes[route.0 as usize].link].kind()
+        self.links[self.link_of(route)].kind()
+    }
+
+    pub(crate) fn source_port(&self, link: usize, path: PathId) -> u16 {
+        self.links[link].source_port(path)
+    }
+
+    pub(crate) fn route_count(&self) -> usize {
+        self.routes.len()
+    }
+
+    /// RoCE's routes on the link to other hosts.
+    pub(crate) fn outward_routes(&self) -> impl Iterator<Item = (RouteId, &Envelope)> {
+        let outward = (0..).map(RouteId).zip(&self.routes).filter(|(_, entry)| entry.link == 0);
+        outward.map(|(id, entry)| (id, &entry.envelope))
+    }
+
+    pub(crate) fn follow(&mut self, rails: &[Interface], detours: Detours) {
+        self.intake.addresses.clone_from(&rails[0].addresses);
+        self.intake.interface_mtu = rails[0].mtu;
+        self.links[0].follow(rails, detours);
     }
 
     pub(crate) fn kinds(&self) -> Vec<LinkKind> {

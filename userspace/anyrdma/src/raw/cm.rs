@@ -49,13 +49,13 @@ impl Port {
     ) -> Result<Self> {
         let (handle, ip) = (endpoint.0.clone(), address.ip().to_canonical());
         if !(ip.is_unspecified() || ip.is_loopback()) {
-            handle.interface.check_has(ip)?;
+            handle.present().check_has(ip)?;
         }
         let also =
             (ip == Ipv6Addr::UNSPECIFIED && !is_ipv6_only).then_some(Ipv4Addr::UNSPECIFIED.into());
         for _ in 0..if address.port() == 0 { 64 } else { 1 } {
             let port = if address.port() == 0 { any_port()? } else { address.port() };
-            let (address, known) = (SocketAddr::new(ip, port), handle.interface.addresses.clone());
+            let (address, known) = (SocketAddr::new(ip, port), handle.present().addresses.clone());
             let claimed = handle.at_home(move || {
                 let all = [ip]
                     .into_iter()

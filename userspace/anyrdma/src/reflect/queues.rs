@@ -87,7 +87,7 @@ impl Queues {
         depth: u32,
     ) -> Result<Self> {
         // A stream over another network, such as a management one, leaves the first address.
-        let ip = greeting.local_ip().filter(|ip| domain.handle.interface.addresses.contains(ip));
+        let ip = greeting.local_ip().filter(|ip| domain.handle.present().addresses.contains(ip));
         if transport == Transport::Ub {
             let mut context = domain.ub()?;
             ip.map(|ip| context.bind(ip)).transpose()?;

@@ -28,6 +28,10 @@ pub(crate) enum Name {
     Queues(u32),
     /// A port of connection management. Each wildcard stands for its own IP version only.
     Port(PortSpace, SocketAddr),
+    /// Where the knocks with this nonce go.
+    Sounding(u64),
+    /// The TCP port of Prometheus.
+    Metrics(SocketAddr),
 }
 
 /// What came in one datagram, besides its bytes.
@@ -50,6 +54,8 @@ impl Name {
         let text = match self {
             Self::Slot(slot) => format!("slot/{slot}"),
             Self::Bell(slot) => format!("bell/{slot}"),
+            Self::Sounding(nonce) => format!("sounding/{nonce:x}"),
+            Self::Metrics(address) => format!("metrics/{address}"),
             Self::Joining => "joining".to_owned(),
             Self::Queues(interface) => format!("queues/{interface}"),
             Self::Port(PortSpace(space), address) => format!("port/{space:x}/{address}"),

@@ -41,6 +41,8 @@ pub(crate) struct Sockets {
     pub(crate) own: Socket,
     /// Unless another program had that port when the vault was made.
     pub(crate) ub: Option<Socket>,
+    /// That port's socket 0, which gets only soundings.
+    pub(crate) ub_common: Option<Socket>,
 }
 
 enum Attempt {
@@ -146,9 +148,8 @@ impl Port {
                 &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
             )?;
         }
-        let (common, (own, ub)) = (self.look_at(0)?.0, self.look_at(slot)?);
-
-        Ok(Sockets { common, own, ub })
+        let ((common, ub_common), (own, ub)) = (self.look_at(0)?, self.look_at(slot)?);
+        Ok(Sockets { common, own, ub, ub_common })
     }
 
     fn look_at(&self, index: u8) -> io::Result<(Socket, Option<Socket>)> {

@@ -13,7 +13,7 @@ pub(crate) struct Slot {
 
 impl Slot {
     /// Slot 0 holds the well-known queue pairs, and slot 255 the multicast one.
-    pub(super) const ALL: std::ops::RangeInclusive<u8> = 1..=254;
+    pub(crate) const ALL: std::ops::RangeInclusive<u8> = 1..=254;
 
     pub(crate) fn claim() -> Result<Self> {
         for number in Self::ALL {

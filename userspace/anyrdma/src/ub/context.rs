@@ -23,10 +23,8 @@ impl Domain {
     /// domain's regions.
     pub fn ub(&self) -> Result<Context> {
         let (eid, mtu) = self.handle.start_ub()?;
-        Ok(Context {
-            domain: self.clone(),
-            home: Home { ip: self.handle.interface.addresses[0], eid, mtu },
-        })
+        let ip = self.handle.present().addresses[0];
+        Ok(Context { domain: self.clone(), home: Home { ip, eid, mtu } })
     }
 }
 
@@ -43,7 +41,7 @@ impl Context {
     /// Chooses which of the interface's addresses peers are told, in place of its first. It holds
     /// for the objects that are made from here on.
     pub fn bind(&mut self, ip: IpAddr) -> Result<()> {
-        self.handle().interface.check_has(ip)?;
+        self.handle().present().check_has(ip)?;
         self.home.ip = ip;
         Ok(())
     }

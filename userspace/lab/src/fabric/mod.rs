@@ -1,6 +1,7 @@
 //! A modelled fabric of output-queued switches. It has no clock, and does not look into packets.
 
 mod agenda;
+mod faults;
 mod measure;
 mod port;
 mod spec;
@@ -122,6 +123,8 @@ pub(crate) struct Fabric<T> {
     has_priority: bool,
     /// When the faults' times count from. There are none before.
     origin: Option<Time>,
+    /// The port toward a host that has yet to stall, and the bytes until then.
+    until_stall: Option<(u32, u32)>,
     ports: Vec<Port>,
     packets: Slab<Travelling<T>>,
     events: Agenda<Event>,
@@ -146,7 +149,7 @@ impl<T> Fabric<T> {
         let slow = topology.leaf_cable(0, 0)..topology.leaf_cable(0, spec.slow_links);
         let port = |port: usize| {
             let (mut link, cable) = (*link, port as u32 / 2);
-            let rate = if slow.contains(&cable) {
+            let rate = if slow.contains(&cable) || spec.slow_host == Some(cable) {
                 spec.slow_rate.unwrap_or(spec.rate / 4)
             } else {
                 spec.rate
@@ -167,6 +170,7 @@ impl<T> Fabric<T> {
             ecn: (spec.ecn_min.bytes(link), spec.ecn_max.bytes(link)),
             has_priority: spec.priority.unwrap_or(spec.trimming || spec.pfc),
             origin: None,
+            until_stall: None,
             ports: (0..topology.ports()).map(port).collect(),
             packets: Slab::new(),
             events: Agenda::new(),
@@ -178,13 +182,9 @@ impl<T> Fabric<T> {
         }
     }
 
-    /// Starts the faults and the counts. The links that fail are the last ones up from the first leaf.
+    /// Starts the faults and the counts.
     pub(crate) fn start(&mut self, now: Time) {
-        let Spec { failed_links, fail_at, repair_at, .. } = self.spec;
-        let end = self.topology.leaf_cable(1, 0) as usize;
-        for port in &mut self.ports[2 * (end - failed_links as usize)..2 * end] {
-            port.outage = now + time(fail_at)..repair_at.map_or(Time::MAX, |at| now + time(at));
-        }
+        self.plant_faults(now);
         self.ports.iter_mut().for_each(|port| port.start_measuring(now));
         (self.origin, self.counts, self.recent_depth) = (Some(now), Counts::default(), 0);
     }
@@ -306,15 +306,20 @@ impl<T> Fabric<T> {
                 self.account(now, key, false);
                 self.signal(now, index, key);
             }
+            let payload = self.packets[key as usize].packet.payload;
             self.launch(now, index, key);
+            self.count_toward_stall(index, payload);
         }
+        let port = &self.ports[index as usize];
+        if port.busy_until > now && (is_host || port.has_sendable()) {
+            self.watch(index);
+        }
+    }
+
+    fn watch(&mut self, index: u32) {
         let port = &mut self.ports[index as usize];
-        if port.busy_until > now
-            && (is_host || port.has_sendable())
-            && !std::mem::replace(&mut port.is_watched, true)
-        {
-            let at = port.busy_until;
-            self.events.push(at, Event::Free(index));
+        if !std::mem::replace(&mut port.is_watched, true) {
+            self.events.push(port.busy_until, Event::Free(index));
         }
     }
 
@@ -348,20 +353,18 @@ impl<T> Fabric<T> {
         *hops -= 1;
         let mut arrival = port.busy_until + self.delay;
         let is_unlucky = *hops == 0 && self.origin.is_some() && self.random.f64() < self.spec.loss;
-        if is_unlucky || port.outage.contains(&now) {
+        let Packet { source, destination, source_port, bytes, .. } = *packet;
+        if is_unlucky || self.loses(now, index, bytes) {
             return self.drop(key);
         }
         // As in a cloud's hypervisor, each 5-tuple has a shaper with a buffer of its own.
         if let Some(rate) = self.spec.flow_rate.filter(|_| is_host) {
-            let free_at = self
-                .shapers
-                .entry((packet.source, packet.destination, packet.source_port))
-                .or_default();
+            let free_at = self.shapers.entry((source, destination, source_port)).or_default();
             if free_at.saturating_sub(arrival) > wire_time(self.buffer, rate) {
                 return self.drop(key);
             }
             arrival = arrival.max(*free_at);
-            *free_at = arrival + wire_time(packet.bytes.into(), rate);
+            *free_at = arrival + wire_time(bytes.into(), rate);
         }
         self.events.push(arrival, Event::Arrival(key));
     }

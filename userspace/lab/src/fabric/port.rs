@@ -24,6 +24,9 @@ pub(super) struct Port {
     pub(super) rate: u64,
     /// When it loses all that it sends.
     pub(super) outage: Range<Time>,
+    /// The share that it loses at other times, and the most bytes that it lets through.
+    pub(super) loss: f64,
+    pub(super) longest: Option<u32>,
     /// Served first, and never paused.
     pub(super) urgent: Queue,
     urgent_in_a_row: u32,

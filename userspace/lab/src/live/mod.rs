@@ -4,7 +4,7 @@
 
 mod frame;
 mod network;
-mod pace;
+pub(crate) mod pace;
 mod standing;
 mod switch;
 mod wire;

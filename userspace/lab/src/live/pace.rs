@@ -57,10 +57,10 @@ pub(super) fn check_scale(setup: &Setup, scale: u32) -> Result<(), Failure> {
 }
 
 /// By thread, the nanoseconds for which it has run or waited for a core, when a run started.
-pub(super) struct Load(BTreeMap<OsString, u64>, Instant);
+pub(crate) struct Load(BTreeMap<OsString, u64>, Instant);
 
 impl Load {
-    pub(super) fn measure(origin: Instant) -> Self {
+    pub(crate) fn measure(origin: Instant) -> Self {
         let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
         let demands = threads.filter_map(|thread| {
             let counts = fs::read_to_string(thread.path().join("schedstat")).ok()?;
@@ -73,7 +73,7 @@ impl Load {
     }
 
     /// The largest share of the time until `now` that any thread has wanted a core for.
-    pub(super) fn busiest(&self, now: Instant) -> Option<f64> {
+    pub(crate) fn busiest(&self, now: Instant) -> Option<f64> {
         let rises = Self::measure(now)
             .0
             .into_iter()

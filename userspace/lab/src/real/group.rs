@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::{Failure, MAX_RUN};
 
 /// A rank may have a whole run to finish before it speaks.
-const PATIENCE: Duration = MAX_RUN.saturating_add(Duration::from_secs(60));
+pub(super) const PATIENCE: Duration = MAX_RUN.saturating_add(Duration::from_secs(60));
 const MAX_MESSAGE: usize = 256 << 20;
 const CLOCK_READINGS: usize = 8;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyrdma::{Config, Endpoint, LinkChoice, Mtu, QpOptions};
 use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
 
 use super::group::Link;
 use super::{Failure, Group, Job, MAX_BYTES, check, configure, settings};
@@ -24,8 +25,8 @@ const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RAN
 /// The hosts of a run on a real fabric, and this process's place among them.
 #[derive(Clone, Debug)]
 pub struct Hosts {
-    addresses: Vec<IpAddr>,
-    rank: usize,
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) rank: usize,
     /// The TCP port on which the first waits for the others.
     pub port: u16,
 }
@@ -69,22 +70,29 @@ impl Hosts {
         self.rank == 0
     }
 
-    fn name(&self, rank: usize) -> String {
+    pub(super) fn name(&self, rank: usize) -> String {
         format!("rank {rank} at {}", self.addresses[rank])
     }
 
     fn meet(&self) -> Result<Group, Failure> {
-        let (place, deadline) =
-            (SocketAddr::new(self.addresses[0], self.port), Instant::now() + MEETING);
+        let absent = |rank| {
+            let name = self.name(rank);
+            Failure::new(format!(
+                "{name} did not come within {MEETING:?}; start the same command on every host"
+            ))
+        };
         let links = if self.is_first() {
-            self.receive(place, deadline)?
+            let seats = self.receive(MEETING)?.into_iter().zip(1..);
+            seats.map(|(link, rank)| link.ok_or_else(|| absent(rank))).collect::<Result<_, _>>()?
         } else {
-            vec![self.call(place, deadline)?]
+            vec![self.call(MEETING)?]
         };
         Ok(Group::new(self.name(self.rank), self.is_first(), links))
     }
 
-    fn call(&self, place: SocketAddr, deadline: Instant) -> Result<Link, Failure> {
+    pub(super) fn call(&self, wait: Duration) -> Result<Link, Failure> {
+        let (place, deadline) =
+            (SocketAddr::new(self.addresses[0], self.port), Instant::now() + wait);
         loop {
             match TcpStream::connect_timeout(&place, Duration::from_secs(5))
                 .and_then(|stream| Link::new(self.name(0), stream))
@@ -94,7 +102,7 @@ impl Hosts {
                 }
                 Err(cause) if Instant::now() > deadline => {
                     return Err(Failure::new(format!(
-                        "rank 0 did not answer at {place} within {MEETING:?} ({cause}); start the same command there, and open that TCP port"
+                        "rank 0 did not answer at {place} within {wait:?} ({cause}); start the same command there, and open that TCP port"
                     )));
                 }
                 Err(_) => thread::sleep(RETRY),
@@ -102,20 +110,16 @@ impl Hosts {
         }
     }
 
-    fn receive(&self, place: SocketAddr, deadline: Instant) -> Result<Vec<Link>, Failure> {
-        let listener = TcpListener::bind(place)
-            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+    /// The links to those from rank 1 on that have come in time.
+    pub(super) fn receive(&self, wait: Duration) -> Result<Vec<Option<Link>>, Failure> {
+        let (place, deadline) =
+            (SocketAddr::new(self.addresses[0], self.port), Instant::now() + wait);
+        let listener = listen(place);
         let listener = listener.map_err(|cause| {
             Failure::new(format!("could not listen at {place} ({cause}); choose another --port"))
         })?;
         let mut links = Vec::from_iter((1..self.count()).map(|_| None));
-        while let Some(absent) = links.iter().position(Option::is_none) {
-            if Instant::now() > deadline {
-                let name = self.name(absent + 1);
-                return Err(Failure::new(format!(
-                    "{name} did not come within {MEETING:?}; start the same command on every host"
-                )));
-            }
+        while links.iter().any(Option::is_none) && Instant::now() < deadline {
             let mut link =
                 match listener.accept().and_then(|(stream, _)| Link::new(String::new(), stream)) {
                     Ok(link) => link,
@@ -137,7 +141,7 @@ impl Hosts {
                 *seat = Some(link);
             }
         }
-        Ok(links.into_iter().flatten().collect())
+        Ok(links)
     }
 
     /// The name and the largest path MTU of the interface that has this rank's address.
@@ -149,6 +153,16 @@ impl Hosts {
         let endpoint = Endpoint::open_toward(&config, peer)?;
         Ok((endpoint.interface().to_owned(), endpoint.mtu().bytes()))
     }
+}
+
+/// Its segments are small, so that the ranks can still talk across an MTU black hole.
+fn listen(place: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(place), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_mss(512)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&place.into())?;
+    socket.listen(MAX_HOSTS as i32).map(|()| socket.into())
 }
 
 /// As in an MPI hostfile, what follows a host on its line is ignored.

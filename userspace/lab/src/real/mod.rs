@@ -1,6 +1,8 @@
 //! A workload on real endpoints. Every host is a rank that does the same, and rank 0 gets the result.
 
+mod agent;
 mod driver;
+mod field;
 mod group;
 mod hosts;
 mod rank;

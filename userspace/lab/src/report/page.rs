@@ -7,8 +7,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::charts::{Charts, swatch};
 use crate::{Comparison, Mode, Results, VariantResult, Verdict};
 
-pub(super) fn render(results: &Results) -> Markup {
-    let (charts, variants) = (Charts::new(&results.variants), &results.variants);
+pub(super) fn document(title: &str, body: Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -17,10 +16,19 @@ pub(super) fn render(results: &Results) -> Markup {
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 link rel="icon" href="data:,";
-                title { (results.scenario) " · anyrdma lab" }
+                title { (title) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
-            body {
+            body { (body) }
+        }
+    }
+}
+
+pub(super) fn render(results: &Results) -> Markup {
+    let (charts, variants) = (Charts::new(&results.variants), &results.variants);
+    document(
+        &format!("{} · anyrdma lab", results.scenario),
+        html! {
                 (verdict(results))
                 h2 { "Figures" }
                 p.note { "Each variant's median run, by the time of its last flow." }
@@ -38,9 +46,8 @@ pub(super) fn render(results: &Results) -> Markup {
                 p.note { "Up to 16 flows, by their source and destination." }
                 (charts.flows())
                 (setup(results))
-            }
-        }
-    }
+        },
+    )
 }
 
 fn verdict(results: &Results) -> Markup {

@@ -145,6 +145,9 @@ impl Setup {
         // A host has 65,536 queue pairs, and chance may give it more than its share.
         let most_flows = MAX_FLOWS.min(30_000 * u64::from(hosts));
         let has_incast = matches!(workload.kind, Kind::Incast | Kind::IncastAndPermutation);
+        let faulty =
+            [fabric.slow_links, fabric.lossy_links, fabric.narrow_links, fabric.failed_links];
+        let faulty = faulty.into_iter().max().unwrap_or(0);
         Err(if has_incast && senders >= hosts {
             (
                 &["workload.senders", "fabric.hosts"],
@@ -159,10 +162,13 @@ impl Setup {
                 &["fabric.hosts"],
                 "a permutation beside an incast needs fabric.hosts of 3 or more".to_owned(),
             )
-        } else if has_one_leaf
-            && (fabric.oversubscription > 1 || fabric.slow_links + fabric.failed_links > 0)
-        {
-            (&["fabric.oversubscription", "fabric.slow_links", "fabric.failed_links"], "all hosts are on one leaf, so its links up carry nothing; use more hosts, or fewer per leaf".to_owned())
+        } else if fabric.slow_host.max(fabric.stalled_host) >= Some(hosts) {
+            (
+                &["fabric.slow_host", "fabric.stalled_host", "fabric.hosts"],
+                format!("hosts are numbered from 0 to {}", hosts - 1),
+            )
+        } else if has_one_leaf && (fabric.oversubscription > 1 || faulty > 0) {
+            (&["fabric.oversubscription", "fabric.slow_links", "fabric.lossy_links", "fabric.narrow_links", "fabric.failed_links"], "all hosts are on one leaf, so its links up carry nothing; use more hosts, or fewer per leaf".to_owned())
         } else if self.metric == Metric::VictimFctUsP99
             && workload.kind != Kind::IncastAndPermutation
         {
@@ -185,9 +191,14 @@ impl Setup {
             )
         } else if fabric.topology == Shape::FatTree && fabric.spines.is_some() {
             (&["fabric.spines"], "a fat tree's spines follow from its hosts; remove this, or set topology = \"leaf-spine\"".to_owned())
-        } else if fabric.slow_links.max(fabric.failed_links) > spines {
+        } else if faulty > spines {
             (
-                &["fabric.slow_links", "fabric.failed_links"],
+                &[
+                    "fabric.slow_links",
+                    "fabric.lossy_links",
+                    "fabric.narrow_links",
+                    "fabric.failed_links",
+                ],
                 format!("a leaf has only {spines} links up; use {spines} or fewer"),
             )
         } else if fabric.repair_at.is_some_and(|at| at <= fabric.fail_at) {

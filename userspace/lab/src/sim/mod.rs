@@ -2,6 +2,8 @@
 //!
 //! Nothing here knows how a transport works. A run depends only on its setup and its seed.
 
+mod alarms;
+mod field;
 mod nic;
 mod progress;
 mod roce;
@@ -14,6 +16,8 @@ use std::thread;
 
 use crate::scenario::{Protocol, Scenario, Setup};
 use crate::{Mode, Results, Run};
+
+pub(crate) use field::Simulated;
 
 pub(crate) fn run(setup: &Setup, seed: u64) -> Run {
     match setup.endpoint.protocol {

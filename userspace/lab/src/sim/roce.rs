@@ -16,7 +16,7 @@ use crate::scenario::Setup;
 
 pub(super) struct Roce {
     host: u32,
-    device: Device,
+    pub(super) device: Device,
     cq: CqId,
     key: Key,
 }

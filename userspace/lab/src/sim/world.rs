@@ -1,10 +1,6 @@
 //! One run: connects the hosts, starts the flows, and follows them to their end.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
-use anyrdma_protocol::Instant;
-
+use super::alarms::Alarms;
 use super::nic::{Cargo, Fallible, Frame, Nic};
 use super::progress::Progress;
 use crate::fabric::{self, Fabric, News, Time};
@@ -34,9 +30,8 @@ struct World<'a, N: Nic> {
     flows: &'a [Flow],
     states: Vec<State<N::Connection>>,
     fabric: Fabric<Cargo<N::Header>>,
-    /// Each with the time for which it is among the `alarms`.
-    hosts: Vec<(N, Time)>,
-    alarms: BinaryHeap<Reverse<(Time, u32)>>,
+    hosts: Vec<N>,
+    alarms: Alarms,
     outbox: Vec<Frame<N::Header>>,
     progress: Progress,
     now: Time,
@@ -59,7 +54,7 @@ pub(super) fn run<N: Nic>(setup: &Setup, seed: u64) -> Run {
         states: Vec::new(),
         fabric: Fabric::new(&setup.fabric, &setup.switch_link(), &setup.endpoint.cc, seed),
         hosts: Vec::new(),
-        alarms: BinaryHeap::new(),
+        alarms: Alarms::new(setup.fabric.hosts),
         outbox: Vec::new(),
         progress: Progress { delivered: vec![0; flows.len()], ..Progress::default() },
         now: 0,
@@ -89,18 +84,18 @@ impl<N: Nic> World<'_, N> {
             .iter()
             .for_each(|flow| requests[ends(flow)[0] as usize] += flow.messages.min(DEPTH));
         for (host, requests) in (0..).zip(requests) {
-            self.hosts.push((N::new(setup, host, seed, requests)?, Time::MAX));
+            self.hosts.push(N::new(setup, host, seed, requests)?);
         }
         for (index, flow) in self.flows.iter().enumerate() {
             let [ours, theirs] =
                 self.hosts.get_disjoint_mut(ends(flow).map(|host| host as usize))?;
             let connection = N::connect(
                 setup,
-                [&mut ours.0, &mut theirs.0],
+                [&mut *ours, theirs],
                 index % setup.endpoint.cc.len(),
                 flow.messages.min(DEPTH),
             )?;
-            ours.0.post(connection, index, 0, false)?;
+            ours.post(connection, index, 0, false)?;
             self.states.push(State {
                 connection,
                 host: ends(flow)[0],
@@ -146,10 +141,8 @@ impl<N: Nic> World<'_, N> {
 
     /// Handles the next event, unless that comes after `limit`.
     fn step(&mut self, limit: Time) -> Fallible<bool> {
-        let (alarm, event) = (self.alarms.peek().map(|alarm| alarm.0), self.fabric.next_time());
-        let Some(next) =
-            event.into_iter().chain(alarm.map(|alarm| alarm.0)).min().filter(|&next| next <= limit)
-        else {
+        let (alarm, event) = (self.alarms.next_time(), self.fabric.next_time());
+        let Some(next) = event.into_iter().chain(alarm).min().filter(|&next| next <= limit) else {
             return Ok(false);
         };
         while let Some(cadence) =
@@ -159,13 +152,8 @@ impl<N: Nic> World<'_, N> {
             self.sample(elapsed);
         }
         self.now = next;
-        if let Some((at, host)) = alarm.filter(|_| event != Some(next)) {
-            self.alarms.pop();
-            if self.hosts[host as usize].1 == at {
-                self.hosts[host as usize].1 = Time::MAX;
-                self.serve(host)?;
-            }
-            return Ok(true);
+        if event != Some(next) {
+            return self.alarms.pop().map_or(Ok(()), |host| self.serve(host)).map(|()| true);
         }
         match self.fabric.step() {
             Some(News::Packet(frame)) => self.deliver(&frame)?,
@@ -176,7 +164,7 @@ impl<N: Nic> World<'_, N> {
     }
 
     fn deliver(&mut self, frame: &Frame<N::Header>) -> Fallible<()> {
-        self.hosts[frame.destination as usize].0.handle_packet(
+        self.hosts[frame.destination as usize].handle_packet(
             fabric::instant(self.now),
             frame,
             &mut self.progress,
@@ -196,7 +184,7 @@ impl<N: Nic> World<'_, N> {
         let (flow, state) = (&self.flows[index], &mut self.states[index]);
         state.released = state.released.max(messages).min(flow.messages);
         while state.posted < state.released.min(state.finished + DEPTH) && !state.has_failed {
-            self.hosts[state.host as usize].0.post(
+            self.hosts[state.host as usize].post(
                 state.connection,
                 index,
                 flow.bytes,
@@ -211,23 +199,16 @@ impl<N: Nic> World<'_, N> {
     fn serve(&mut self, host: u32) -> Fallible<()> {
         let (now, index) = (fabric::instant(self.now), host as usize);
         loop {
-            self.hosts[index].0.poll(now, self.fabric.has_room(self.now, host), &mut self.outbox);
+            self.hosts[index].poll(now, self.fabric.has_room(self.now, host), &mut self.outbox);
             for frame in self.outbox.drain(..) {
                 self.seen.figures.control_packets +=
                     u64::from(frame.is_control || frame.payload == 0);
                 self.fabric.send(self.now, frame);
             }
-            let Some((flow, failure)) = self.hosts[index].0.poll_completion() else { break };
+            let Some((flow, failure)) = self.hosts[index].poll_completion() else { break };
             self.on_completion(flow, failure)?;
         }
-        let (nic, alarm) = &mut self.hosts[index];
-        let due = nic
-            .poll_timeout()
-            .map_or(Time::MAX, |due| fabric::time(due - Instant::ZERO).max(self.now + 1000));
-        if due < *alarm {
-            *alarm = due;
-            self.alarms.push(Reverse((due, host)));
-        }
+        self.alarms.ring_by(self.now, host, self.hosts[index].poll_timeout());
         Ok(())
     }
 
@@ -262,9 +243,8 @@ impl<N: Nic> World<'_, N> {
             traced.delivered.push(elapsed, self.progress.delivered[traced.flow]);
             let is_writing =
                 state.posted > 0 && state.end.is_none() && !self.setup.workload.is_read;
-            let window = self.hosts[state.host as usize]
-                .0
-                .window(fabric::instant(self.now), state.connection);
+            let window =
+                self.hosts[state.host as usize].window(fabric::instant(self.now), state.connection);
             window
                 .filter(|_| is_writing)
                 .into_iter()
@@ -273,7 +253,7 @@ impl<N: Nic> World<'_, N> {
     }
 
     fn retransmits(&self) -> u64 {
-        self.hosts.iter().map(|(nic, _)| nic.retransmits()).sum()
+        self.hosts.iter().map(N::retransmits).sum()
     }
 
     fn conclude(mut self) -> Run {

@@ -18,6 +18,7 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use anyrdma_protocol::wire::roce::Mtu;
@@ -202,7 +203,7 @@ impl ShmLink {
             match reader.pop(memory, &mut self.record) {
                 Ok(None) => break,
                 Ok(Some(frame)) => {
-                    inlet.shared(frame);
+                    inlet.unchecked(frame);
                     bytes += frame.len();
                     let has_had_enough = bytes >= self.member.layout.ring_size() / 4;
                     count = if has_had_enough { RECEIVE_BATCH } else { count + 1 };
@@ -262,6 +263,10 @@ impl Link for ShmLink {
 
     fn tag_type(&self) -> u16 {
         self.tag_type
+    }
+
+    fn source_port(&self, _: PathId) -> u16 {
+        SOURCE_PORT
     }
 
     fn batch(&self) -> usize {

@@ -4,7 +4,7 @@
 //! come back to us.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use anyrdma_protocol::roce::cm::{Cause, Datagram, Id, Message};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::socket::{Headers, Socket};
 use crate::capture::Capture;
+use crate::host::Interface;
 use crate::link::management::{self, HEADERS_LEN, PACKET_LEN};
 
 pub(crate) struct Courier {
@@ -21,10 +22,26 @@ pub(crate) struct Courier {
 }
 
 impl Courier {
-    pub(super) fn open(scope: u32) -> io::Result<Self> {
+    pub(super) fn open(interface: &Interface) -> io::Result<Self> {
         let (socket, port) = Socket::for_sending()?;
         socket.keep_errors()?;
-        Ok(Self { socket, port, scope })
+        if interface.owns_addresses {
+            socket.allow_any_source()?;
+        }
+        Ok(Self { socket, port, scope: interface.index })
+    }
+
+    /// Sends one datagram, from `socket` or else from our own. It may be lost like any other.
+    pub(crate) fn drop_off(
+        &self,
+        socket: Option<&Socket>,
+        bytes: &[u8],
+        from: IpAddr,
+        to: SocketAddr,
+    ) {
+        let headers = Headers::between(from, to.ip());
+        let send = || socket.unwrap_or(&self.socket).send(bytes, &headers, (to.port(), self.scope));
+        let _ = send().or_else(|_| send());
     }
 
     /// It signals when there is something for [`poll_refusal`](Self::poll_refusal).
@@ -36,8 +53,7 @@ impl Courier {
     pub(crate) fn send(&self, datagram: &Datagram, capture: &mut Capture) -> Result<(), Cause> {
         let (source, destination) = datagram.hosts;
         let frame = management::frame(datagram, self.port, capture)?;
-        let headers =
-            Headers { source, destination, traffic_class: 0, hop_limit: 0, segment: PACKET_LEN };
+        let headers = Headers::between(source, destination);
         let send = || {
             self.socket.send(
                 &frame[frame.len() - PACKET_LEN..],

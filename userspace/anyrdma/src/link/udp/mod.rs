@@ -12,19 +12,21 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::{self, Mtu};
 use anyrdma_protocol::wire::ub;
 
-use super::{Inlet, Link, LinkCounters, LinkKind, Packet};
+use super::{Detours, Inlet, Link, LinkCounters, LinkKind, Packet};
 use crate::capture::Capture;
+use crate::host::Interface;
 use crate::share::Sockets;
 use transmitter::Transmitter;
 
 pub(crate) use courier::Courier;
 pub(crate) use receiver::Receiver;
-pub(crate) use socket::{Socket, set_option};
+pub(crate) use socket::{BUFFER, Headers, Socket, set_option};
 
 /// A larger window adds only delay, at the speeds that sockets reach.
 const MAX_WINDOW_BYTES: u32 = 1 << 20;
@@ -85,8 +87,8 @@ impl Inbound {
 }
 
 /// What a link needs to know of its endpoint.
-pub(crate) struct Setup {
-    pub(crate) interface: u32,
+pub(crate) struct Setup<'a> {
+    pub(crate) rails: &'a [Interface],
     pub(crate) mtu: Mtu,
     pub(crate) buffer: Option<u32>,
     pub(crate) chunk: Option<u16>,
@@ -95,11 +97,11 @@ pub(crate) struct Setup {
 }
 
 impl UdpLink {
-    /// Also returns what connection management needs: a reader of the common socket, and a sender.
+    /// Also returns what connection management needs: readers of the common sockets, and a sender.
     pub(crate) fn open(
-        Sockets { common, own, ub }: Sockets,
-        setup: &Setup,
-    ) -> io::Result<(Self, Receiver, Courier)> {
+        Sockets { common, ub_common, own, ub }: Sockets,
+        setup: &Setup<'_>,
+    ) -> io::Result<(Self, Vec<Receiver>, Courier)> {
         common.size_receive_buffer(None)?;
         let granted = own.size_receive_buffer(setup.buffer)? as u32;
         // The kernel charges a packet that comes alone a power of two, and its own record of it.
@@ -113,7 +115,7 @@ impl UdpLink {
         let link = Self {
             roce: Inbound::new(own, roce::PORT),
             ub: ub.map(|socket| Inbound::new(socket, ub::PORT)),
-            transmitter: Transmitter::open(setup.interface, setup.source_ports)?,
+            transmitter: Transmitter::open(setup.rails, setup.source_ports)?,
             spread: spread(ROCE_HEADERS),
             ub_spread: spread(UB_HEADERS),
             max_window: (granted / charge).clamp(2, MAX_WINDOW_BYTES / setup.mtu.bytes()),
@@ -123,7 +125,12 @@ impl UdpLink {
             "the receive buffer has {granted} bytes, for a window of {} packets",
             link.max_window
         );
-        Ok((link, Receiver::new(common, roce::PORT), Courier::open(setup.interface)?))
+        let commons = [(common, roce::PORT)].into_iter().chain(ub_common.zip(Some(ub::PORT)));
+        let commons = Vec::from_iter(commons.map(|(socket, port)| Receiver::new(socket, port)));
+        if setup.rails[0].owns_addresses {
+            commons.iter().try_for_each(|common| common.socket.allow_any_source())?;
+        }
+        Ok((link, commons, Courier::open(&setup.rails[0])?))
     }
 
     fn sockets(&self) -> impl Iterator<Item = &Inbound> {
@@ -146,6 +153,14 @@ impl Link for UdpLink {
 
     fn ub_spread(&self) -> Spread {
         self.ub_spread
+    }
+
+    fn source_port(&self, path: PathId) -> u16 {
+        self.transmitter.source_port(path.0.into())
+    }
+
+    fn follow(&mut self, _: &[Interface], detours: Detours) {
+        self.transmitter.detours = detours;
     }
 
     /// Two full bursts. Full-sized packets end a batch earlier, where a burst ends.

@@ -11,19 +11,18 @@ use crate::link::{Inlet, RECEIVE_BATCH};
 const HEADROOM: usize = Envelope::MAX_LEN;
 
 pub(crate) struct Receiver {
-    pub(super) socket: Socket,
+    pub(crate) socket: Socket,
+    pub(crate) port: u16,
     buffer: Box<[u8]>,
     reframer: Reframer,
-    is_for_roce: bool,
 }
 
 impl Receiver {
     /// For a socket on `port`, which is RoCEv2's or Unified Bus's.
     pub(super) fn new(socket: Socket, port: u16) -> Self {
-        let (buffer, is_for_roce) =
-            (vec![0; HEADROOM + usize::from(u16::MAX)].into(), port == PORT);
-        let reframer = if is_for_roce { Reframer::default() } else { Reframer::for_ub() };
-        Self { socket, buffer, reframer, is_for_roce }
+        let buffer = vec![0; HEADROOM + usize::from(u16::MAX)].into();
+        let reframer = if port == PORT { Reframer::default() } else { Reframer::for_ub() };
+        Self { socket, port, buffer, reframer }
     }
 
     pub(crate) fn descriptor(&self) -> std::os::fd::RawFd {
@@ -59,7 +58,7 @@ impl Receiver {
                 let id = self.reframer.reframe(&envelope, marking, frame, next_id);
                 inlet.reframed(frame, id.is_some());
                 let run = id
-                    .filter(|_| self.is_for_roce && !rest.is_empty())
+                    .filter(|_| self.port == PORT && !rest.is_empty())
                     .and_then(|id| Run::after(&envelope, source_port, id, &done[start..]));
                 let taken = run.map_or(0, |run| inlet.run(run, headers.traffic_class, rest));
                 next_id = id.unwrap_or(next_id).wrapping_add(1 + taken as u16);

@@ -15,7 +15,7 @@ use crate::fork::Private;
 
 const UDP_NO_CHECK6_RX: c_int = 102;
 /// The buffer size to ask for. The kernel grants twice the smaller of this and its own limit.
-const BUFFER: usize = 4 << 20;
+pub(crate) const BUFFER: usize = 4 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Socket {
@@ -26,14 +26,31 @@ pub(crate) struct Socket {
 
 /// The headers of a datagram, or of all the equal segments of a burst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Headers {
-    pub(super) source: IpAddr,
-    pub(super) destination: IpAddr,
-    pub(super) traffic_class: u8,
+pub(crate) struct Headers {
+    pub(crate) source: IpAddr,
+    pub(crate) destination: IpAddr,
+    pub(crate) traffic_class: u8,
+    /// The index of the interface to leave by, or zero for the kernel's choice.
+    pub(super) interface: u32,
     /// Zero for the host's default. It is not read from what comes.
     pub(super) hop_limit: u8,
     /// The length of each segment but the last, which may be shorter.
     pub(super) segment: usize,
+}
+
+impl Headers {
+    /// For a datagram that goes alone.
+    #[inline]
+    pub(crate) fn between(source: IpAddr, destination: IpAddr) -> Self {
+        Self {
+            source,
+            destination,
+            traffic_class: 0,
+            interface: 0,
+            hop_limit: 0,
+            segment: usize::MAX,
+        }
+    }
 }
 
 /// Room for the control messages of one datagram.
@@ -60,7 +77,7 @@ impl Socket {
     }
 
     /// A socket on a port of the kernel's choice, which is returned too.
-    pub(super) fn for_sending() -> io::Result<(Self, u16)> {
+    pub(crate) fn for_sending() -> io::Result<(Self, u16)> {
         let socket = Self::open()?;
         // Unconnected and with DF, a socket sends IPv4 ID 0, so the ICRC can be computed.
         set_option(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
@@ -95,9 +112,15 @@ impl Socket {
     }
 
     /// Has the network's refusals wait for [`take_error`](Self::take_error).
-    pub(super) fn keep_errors(&self) -> io::Result<()> {
+    pub(crate) fn keep_errors(&self) -> io::Result<()> {
         set_option(self, IPPROTO_IP, libc::IP_RECVERR, 1)?;
         self.set_for_ipv6(IPPROTO_IPV6, libc::IPV6_RECVERR)
+    }
+
+    /// Lets it send from addresses that the kernel does not have. That needs CAP_NET_RAW.
+    pub(crate) fn allow_any_source(&self) -> io::Result<()> {
+        set_option(self, IPPROTO_IP, libc::IP_TRANSPARENT, 1)?;
+        self.set_for_ipv6(IPPROTO_IPV6, libc::IPV6_TRANSPARENT)
     }
 
     fn set_for_ipv6(&self, level: c_int, name: c_int) -> io::Result<()> {
@@ -105,7 +128,7 @@ impl Socket {
     }
 
     /// Asks for a receive buffer of `bytes`, or a large one, and returns what was granted.
-    pub(super) fn size_receive_buffer(&self, bytes: Option<u32>) -> io::Result<usize> {
+    pub(crate) fn size_receive_buffer(&self, bytes: Option<u32>) -> io::Result<usize> {
         sockopt::set_socket_recv_buffer_size(
             self,
             bytes.map_or(BUFFER, |bytes| bytes as usize / 2),
@@ -141,7 +164,7 @@ impl Socket {
 
     /// Sends to `port`. A link-local destination is on the interface with index `scope`.
     #[inline]
-    pub(super) fn send(
+    pub(crate) fn send(
         &self,
         bytes: &[u8],
         headers: &Headers,
@@ -155,13 +178,14 @@ impl Socket {
         let (level, class, hops) = match headers.source {
             IpAddr::V4(source) => {
                 let source = libc::in_addr { s_addr: source.to_bits().to_be() };
-                let info =
-                    libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: source };
+                let ipi_ifindex = headers.interface as _;
+                let info = libc::in_pktinfo { ipi_ifindex, ipi_spec_dst: source, ipi_addr: source };
                 control.put(&mut used, (IPPROTO_IP, libc::IP_PKTINFO), info);
                 (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
             }
             IpAddr::V6(source) => {
-                let ipi6_ifindex = if source.is_unicast_link_local() { scope } else { 0 };
+                let ipi6_ifindex =
+                    if source.is_unicast_link_local() { scope } else { headers.interface };
                 let info = libc::in6_pktinfo {
                     ipi6_addr: libc::in6_addr { s6_addr: source.octets() },
                     ipi6_ifindex,
@@ -189,7 +213,7 @@ impl Socket {
 
     /// Takes one datagram or burst. Returns its length, its source port and its other headers.
     #[inline]
-    pub(super) fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, u16, Headers)> {
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, u16, Headers)> {
         let (mut destination, mut traffic_class, mut segment) =
             (Ipv4Addr::UNSPECIFIED.into(), 0, 0);
         let (len, source) = self.receive_with(bytes, 0, |kind, data| match kind {
@@ -205,21 +229,12 @@ impl Socket {
             _ => {}
         })?;
         let segment = if segment == 0 { len.max(1) } else { segment };
-        Ok((
-            len,
-            source.port(),
-            Headers {
-                source: source.ip().to_canonical(),
-                destination,
-                traffic_class,
-                hop_limit: 0,
-                segment,
-            },
-        ))
+        let plain = Headers::between(source.ip().to_canonical(), destination);
+        Ok((len, source.port(), Headers { traffic_class, segment, ..plain }))
     }
 
     /// Takes one refusal: the datagram's destination, an errno and an ICMP code. `quote` gets its start.
-    pub(super) fn take_error(&self, quote: &mut [u8]) -> Option<(IpAddr, Errno, u8)> {
+    pub(crate) fn take_error(&self, quote: &mut [u8]) -> Option<(IpAddr, Errno, u8)> {
         let mut error = (Errno::IO, 0);
         let taken = self.receive_with(quote, libc::MSG_ERRQUEUE, |kind, data| {
             if let (IPPROTO_IP, libc::IP_RECVERR) | (IPPROTO_IPV6, libc::IPV6_RECVERR) = kind {

@@ -15,7 +15,8 @@ use rustix::io::Errno;
 
 use super::socket::{Headers, Socket};
 use crate::capture::Capture;
-use crate::link::{Outline, Packet};
+use crate::host::Interface;
+use crate::link::{Detours, Outline, Packet};
 use crate::memory::HostMemory;
 
 /// What every kernel with GSO takes in one call.
@@ -51,7 +52,9 @@ struct Burst {
 pub(super) struct Transmitter {
     /// With their ports.
     sockets: Vec<(Socket, u16)>,
-    scope: u32,
+    /// The index of each interface. Link-local peers are on the first.
+    rails: Vec<u32>,
+    pub(super) detours: Detours,
     max_segments: u16,
     buffer: Box<[u8]>,
     used: usize,
@@ -63,8 +66,7 @@ pub(super) struct Transmitter {
 }
 
 impl Transmitter {
-    /// `scope` is the index of the interface that link-local peers are on.
-    pub(super) fn open(scope: u32, source_ports: u16) -> io::Result<Self> {
+    pub(super) fn open(rails: &[Interface], source_ports: u16) -> io::Result<Self> {
         let sockets: Vec<_> = (0..source_ports.clamp(1, 256))
             .map(|_| Socket::for_sending())
             .collect::<io::Result<_>>()?;
@@ -76,7 +78,8 @@ impl Transmitter {
             max_segments: if sockets[0].0.can_segment() { MAX_SEGMENTS } else { 1 },
             stuck_since: vec![None; sockets.len()],
             sockets,
-            scope,
+            rails: rails.iter().map(|rail| rail.index).collect(),
+            detours: Detours::default(),
             buffer: vec![0; BUFFER].into(),
             used: HEADROOM,
             bursts: VecDeque::with_capacity(MAX_BURSTS),
@@ -84,6 +87,10 @@ impl Transmitter {
             stalled: 0,
             last_error: None,
         })
+    }
+
+    pub(super) fn source_port(&self, path: usize) -> u16 {
+        self.sockets[path % self.sockets.len()].1
     }
 
     /// A full burst leaves before the next is begun, which a batch's end would cut in two.
@@ -127,7 +134,12 @@ impl Transmitter {
             socket: usize::from(path.0) % self.sockets.len(),
             port,
             slot,
-            headers: Headers { source, destination, traffic_class, hop_limit, segment: len },
+            headers: Headers {
+                traffic_class,
+                hop_limit,
+                segment: len,
+                ..Headers::between(source, destination)
+            },
             start,
             len,
             segments: 1,
@@ -201,8 +213,10 @@ impl Transmitter {
     pub(super) fn flush(&mut self, now: Instant) {
         while let Some(&burst) = self.bursts.front() {
             let bytes = &self.buffer[burst.start..][..burst.len];
-            match self.sockets[burst.socket].0.send(bytes, &burst.headers, (burst.port, self.scope))
-            {
+            let hop = self.detours.hop(burst.headers.destination, burst.socket);
+            let headers =
+                Headers { interface: hop.map_or(0, |hop| self.rails[hop.rail]), ..burst.headers };
+            match self.sockets[burst.socket].0.send(bytes, &headers, (burst.port, self.rails[0])) {
                 Ok(()) => self.stuck_since[burst.socket] = None,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     if now - *self.stuck_since[burst.socket].get_or_insert(now) < STALL_TIMEOUT {

@@ -5,16 +5,18 @@
 mod verdict;
 
 use std::io;
-
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use anyrdma_protocol::wire::cm::gid;
+use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{Array, HashMap, PerCpuArray, XskMap};
 use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 use super::{Seat, XdpMode};
+use crate::Config;
 use crate::error::os_error;
 use crate::fork::Private;
 use crate::host::Interface;
@@ -22,6 +24,9 @@ use crate::link::LinkCounters;
 use verdict::Verdict;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/steer.o");
+
+/// How many addresses an interface may gain, and still have them steered.
+const SPARE_ADDRESSES: u32 = 256;
 
 /// Where the program runs, as the kernel's `XDP_FLAGS_*_MODE` say it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +39,8 @@ pub(super) struct Program {
     ebpf: Ebpf,
     /// Whether a UDP socket takes what is passed to the kernel.
     has_socket: bool,
+    /// Those in the map.
+    addresses: Vec<IpAddr>,
     /// The kernel detaches the program when this closes, however the process ends.
     attachment: Option<(Private, Hook)>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -43,26 +50,47 @@ impl Program {
     pub(super) fn load(
         interface: &Interface,
         Seat { slot, has_socket }: Seat,
-        tag_type: u16,
+        config: &Config,
     ) -> io::Result<Self> {
         // With the level at zero, the verifier removes the logging code.
         let logs = log::log_enabled!(log::Level::Debug);
         let level = if logs { u8::MAX } else { 0 };
-        let keys: Vec<_> = interface.addresses.iter().map(|&ip| gid(ip).octets()).collect();
+        let allowed = config.allow.prefixes();
         let mut ebpf = EbpfLoader::new()
-            .override_global("FIRST_ADDRESS", &keys[0], true)
+            .override_global("FIRST_ADDRESS", &gid(interface.addresses[0]).octets(), true)
             .override_global("SLOT", &slot, true)
-            .override_global("TAG_TYPE", &tag_type, true)
+            .override_global("TAG_TYPE", &config.tag_type, true)
+            .override_global("OWNS_ADDRESSES", &u8::from(interface.owns_addresses), true)
+            .override_global("HAS_ALLOW_LIST", &u8::from(!allowed.is_empty()), true)
             .override_global(aya_log::LEVEL, &level, true)
             .map_max_entries("SOCKETS", interface.receive_queues)
-            .map_max_entries("ADDRESSES", keys.len() as u32)
+            .map_max_entries("ADDRESSES", interface.addresses.len() as u32 + SPARE_ADDRESSES)
+            .map_max_entries("ALLOWED", allowed.len().max(1) as u32)
             .load(OBJECT)
             .map_err(os_error)?;
-        let map = ebpf.map_mut("ADDRESSES").ok_or_else(stale_object)?;
-        let mut addresses = HashMap::<_, [u8; 16], u8>::try_from(map).map_err(os_error)?;
-        keys.iter().try_for_each(|key| addresses.insert(key, 1, 0)).map_err(os_error)?;
+        let map = ebpf.map_mut("ALLOWED").ok_or_else(stale_object)?;
+        let mut map = LpmTrie::<_, [u8; 16], u8>::try_from(map).map_err(os_error)?;
+        for (prefix, len, admits) in allowed {
+            map.insert(&Key::new(len.into(), prefix.octets()), u8::from(admits), 0)
+                .map_err(os_error)?;
+        }
         let log = logs.then(|| EbpfLogger::init(&mut ebpf)).transpose().map_err(os_error)?;
-        Ok(Self { ebpf, has_socket, attachment: None, log })
+        let mut program = Self { ebpf, has_socket, addresses: Vec::new(), attachment: None, log };
+        program.set_addresses(&interface.addresses).map(|()| program)
+    }
+
+    pub(super) fn set_addresses(&mut self, addresses: &[IpAddr]) -> io::Result<()> {
+        if self.addresses == addresses {
+            return Ok(());
+        }
+        let before = std::mem::replace(&mut self.addresses, addresses.to_vec());
+        let map = self.ebpf.map_mut("ADDRESSES").ok_or_else(stale_object)?;
+        let mut map = HashMap::<_, [u8; 16], u8>::try_from(map).map_err(os_error)?;
+        for &gone in before.iter().filter(|ip| !addresses.contains(ip)) {
+            // It is missing only if the map was full.
+            let _ = map.remove(&gid(gone).octets());
+        }
+        addresses.iter().try_for_each(|&ip| map.insert(gid(ip).octets(), 1, 0)).map_err(os_error)
     }
 
     /// Attaches where `mode` needs it. Another's program is never replaced: that gives EBUSY.
@@ -129,6 +157,7 @@ impl Program {
             (Verdict::Redirected, &mut counters.xdp_redirected),
             (Verdict::Passed, &mut counters.xdp_passed),
             (Verdict::NoSocket, &mut counters.xdp_no_socket),
+            (Verdict::NotAllowed, &mut counters.dropped_not_allowed),
         ];
         for (verdict, counter) in counters {
             *counter += total(verdict).unwrap_or(0);

@@ -1,10 +1,13 @@
-//! The receive and fill rings of one AF_XDP socket.
+//! Delivers what one AF_XDP socket receives, and gives the buffers back to the kernel.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 
 use anyrdma_protocol::wire::Chunks;
-use xsk_rs::{FillQueue, FrameDesc, RxQueue, Umem};
+use xsk_rs::{FillQueue, FrameDesc, Umem};
 
+use super::batch::{Batch, contents, ends_frame};
+use super::rings::{ReceiveRing, run_driver};
+use super::shard::{Dealer, Held, VERIFIED};
 use super::socket::FRAME_SIZE;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
@@ -12,12 +15,12 @@ use crate::memory::prefetch;
 
 pub(super) struct Receiver {
     _closed_in_child: ClosedInChild,
+    /// The fill ring keeps it open.
+    pub(super) socket: RawFd,
     umem: Umem,
-    rx: RxQueue,
+    ring: Held<ReceiveRing>,
     fill: FillQueue,
-    batch: Box<[FrameDesc; RECEIVE_BATCH]>,
-    /// The buffers at the start of `batch` that belong to a frame whose end is still to come.
-    carried: usize,
+    batch: Batch,
     /// Buffers go back to the kernel in batches, since each return moves two cache lines between cores.
     spent: Vec<FrameDesc>,
     refill_at: usize,
@@ -30,85 +33,76 @@ impl Receiver {
     /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
     pub(super) unsafe fn new(
         umem: Umem,
-        rx: RxQueue,
-        mut fill: FillQueue,
+        (ring, mut fill): (ReceiveRing, FillQueue),
         frames: &[FrameDesc],
+        dealer: &mut Dealer,
     ) -> Self {
         // SAFETY: the caller's promise.
         unsafe { fill.produce(frames) };
-        let (batch, refill_at) = (
-            Box::new([FrameDesc::default(); RECEIVE_BATCH]),
-            (frames.len() / 16).min(RECEIVE_BATCH),
-        );
         Self {
-            _closed_in_child: ClosedInChild::new(rx.fd().as_raw_fd()),
+            _closed_in_child: ClosedInChild::new(ring.descriptor()),
+            socket: ring.descriptor(),
+            ring: dealer.deal(ring, &umem, frames.len() as u32),
             umem,
-            rx,
             fill,
-            batch,
-            carried: 0,
+            batch: Batch::new(),
             spent: Vec::with_capacity(2 * RECEIVE_BATCH),
-            refill_at,
+            refill_at: (frames.len() / 16).min(RECEIVE_BATCH),
             next_frame: 0,
         }
     }
 
-    pub(super) fn descriptor(&self) -> RawFd {
-        self.rx.fd().as_raw_fd()
-    }
-
+    /// The frames that the kernel had no room for.
     pub(super) fn dropped(&self) -> u64 {
-        self.rx
-            .fd()
-            .xdp_statistics()
-            .map_or(0, |kernel| kernel.rx_dropped() + kernel.rx_ring_full())
+        // SAFETY: the struct is plain data, and the kernel writes at most `len` bytes of it.
+        unsafe {
+            let mut kernel: libc::xdp_statistics = std::mem::zeroed();
+            let (place, mut len) = ((&raw mut kernel).cast(), size_of_val(&kernel) as _);
+            libc::getsockopt(self.socket, libc::SOL_XDP, libc::XDP_STATISTICS, place, &mut len);
+            kernel.rx_dropped + kernel.rx_ring_full
+        }
     }
 
-    /// Delivers a batch of frames, and returns how many buffers that took.
+    /// Whether a shard has passed on frames that have yet to be delivered.
     #[inline]
-    pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>)) -> usize {
+    pub(super) fn has_arrivals(&self) -> bool {
+        matches!(&self.ring, Held::ByShard(crossing) if !crossing.is_empty())
+    }
+
+    /// Delivers a batch of frames, each with whether its ICRC is known to be right. Returns how many
+    /// buffers that took.
+    #[inline]
+    pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>, bool)) -> usize {
         // Another core writes a frame, and then its descriptor. Asking for a small frame's cache lines
         // while waiting overlaps their misses, which otherwise come one after another.
         [0, 64, 128].into_iter().for_each(|line| prefetch(self.next_frame as u64 + line));
-        // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
-        let arrived = unsafe { self.rx.consume(&mut self.batch[self.carried..]) };
-        // With what was carried over, so that a full batch always counts as one.
-        let filled = if arrived > 0 { self.carried + arrived } else { 0 };
-        if filled > 0 {
-            // The kernel limits a frame to 18 buffers, so a full batch always holds an end.
-            let whole = self.batch[..filled]
-                .iter()
-                .rposition(|buffer| !buffer.has_more_frames())
-                .map_or(0, |last| last + 1);
-            for buffers in self.batch[..whole].split_inclusive(|buffer| !buffer.has_more_frames()) {
-                // A frame with more buffers than any packet of ours needs comes out as truncated.
-                deliver(Chunks::new(std::array::from_fn(|nth| {
-                    // SAFETY: the buffer is ours until it goes back on the fill ring below.
-                    buffers
-                        .get(nth)
-                        .map_or(&[][..], |buffer| unsafe { self.umem.data(buffer) }.contents())
-                })));
+        let fetch = |buffers: &mut [FrameDesc]| match &mut self.ring {
+            Held::Here(ring) => ring.fetch(buffers),
+            Held::ByShard(crossing) => crossing.fetch(buffers),
+        };
+        let count = self.batch.pass(fetch, |buffers| {
+            for frame in buffers.split_inclusive(ends_frame) {
+                // SAFETY: the buffers are ours until they go back on the fill ring below.
+                deliver(unsafe { contents(&self.umem, frame) }, frame[0].options() & VERIFIED != 0);
             }
-            if let Some(last) = self.batch[..whole].last() {
+            if let Some(last) = buffers.last() {
                 // SAFETY: as above.
                 self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
                     + FRAME_SIZE as usize;
             }
-            self.spent.extend_from_slice(&self.batch[..whole]);
+            self.spent.extend_from_slice(buffers);
             if self.spent.len() >= self.refill_at {
                 // SAFETY: these came from this socket, and nothing refers to them any more. The
                 // ring has a place for every receive buffer, so all of them fit.
                 unsafe { self.fill.produce(&self.spent) };
                 self.spent.clear();
             }
-            self.batch.copy_within(whole..filled, 0);
-            self.carried = filled - whole;
-        }
+        });
+        // A zero-copy driver that ran out of buffers has gone to sleep.
         if self.fill.needs_wakeup() {
-            // A zero-copy driver that ran out of buffers has gone to sleep. If waking it fails, the
-            // flag stays set and the next call tries again.
-            let _ = self.fill.wakeup(self.rx.fd_mut(), 0);
+            // SAFETY: the fill ring keeps it open.
+            run_driver(unsafe { BorrowedFd::borrow_raw(self.socket) });
         }
-        filled
+        count
     }
 }

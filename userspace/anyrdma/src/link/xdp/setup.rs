@@ -8,67 +8,117 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Shape};
-use super::{Program, Seat, Transmitter, XdpLink, XdpMode, transmitter};
+use super::responder::Responder;
+use super::shard::Dealer;
+use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Queue, Shape};
+use super::{Claims, Detours, Program, Rail, Seat, XdpLink, XdpMode, transmitter};
 use crate::host::Interface;
-use crate::share::name::Mailbox;
 use crate::{Config, Error, Result};
 
 /// The largest MTU at which every driver fits a frame into one buffer.
-const SINGLE_BUFFER_MTU: u32 = 3498;
+pub(crate) const SINGLE_BUFFER_MTU: u32 = 3498;
 /// Receive buffers over all queues, by default: 32 MiB.
 const FRAME_BUDGET: u32 = 8192;
 /// The kernel takes some tens of milliseconds to free what a closed socket or a dead process held.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl XdpLink {
-    /// Takes the first of `modes` that works.
+    /// Takes the first of `modes` that works, on each interface.
     pub(crate) fn open(
-        interface: &Interface,
+        interfaces: &[Interface],
         config: &Config,
         modes: &[XdpMode],
         (mtu, seat): (Mtu, Seat),
-        claim: Mailbox,
+        claims: Claims,
     ) -> Result<Self> {
         check_capabilities()?;
+        let mut dealer =
+            Dealer::new(config.threads).map_err(Error::system("prepare the threads"))?;
+        let open = |interface| {
+            let attempt = Attempt::new(interface, interfaces, config, seat)?;
+            attempt.into_rail(modes, &mut dealer)
+        };
+        let frames_per_packet = (mtu.bytes() + Mtu::OVERHEAD).div_ceil(FRAME_CAPACITY as u32);
+        Ok(Self {
+            rails: interfaces.iter().map(open).collect::<Result<_>>()?,
+            shards: dealer.start(config).map_err(Error::system("start the threads"))?,
+            detours: Detours::default(),
+            first_port: 0xC000 | u16::from(seat.slot) << 8,
+            // Half the ring, which leaves room for ACKs and a second busy connection.
+            max_window: ring_frames(interfaces, config) / frames_per_packet / 2,
+            chunk: config.chunk.unwrap_or(1),
+            tag_type: config.tag_type,
+            _claims: claims,
+        })
+    }
+}
+
+fn ring_frames(rails: &[Interface], config: &Config) -> u32 {
+    let queues: u32 = rails.iter().map(|rail| rail.receive_queues).sum();
+    config.ring_frames.unwrap_or(1 << (FRAME_BUDGET / queues).clamp(64, 1024).ilog2())
+}
+
+/// The memory that the link would lock.
+pub(crate) fn locked_kib(rails: &[Interface], config: &Config) -> u64 {
+    let frames = rails.iter().map(|&Interface { receive_queues: queues, .. }| {
+        u64::from(queues) * u64::from(ring_frames(rails, config))
+            + u64::from(queues.min(config.threads.into()) * transmitter::FRAMES)
+    });
+    frames.sum::<u64>() * u64::from(FRAME_SIZE >> 10)
+}
+
+struct Attempt<'a> {
+    interface: &'a Interface,
+    rails: &'a [Interface],
+    config: &'a Config,
+    program: Program,
+}
+
+impl<'a> Attempt<'a> {
+    fn new(
+        interface: &'a Interface,
+        rails: &'a [Interface],
+        config: &'a Config,
+        seat: Seat,
+    ) -> Result<Self> {
         let name = &interface.name;
-        let share = (FRAME_BUDGET / interface.receive_queues).clamp(64, 1024);
-        let ring_frames = config.ring_frames.unwrap_or(1 << share.ilog2());
-        let program = Program::load(interface, seat, config.tag_type).map_err(|cause| match Errno::from_io_error(&cause) {
+        let program = Program::load(interface, seat, config).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::PERM) => Error::interface(
                 name,
                 "cannot get an XDP program, because the kernel forbids bpf() here; leave the user namespace, or let the container make that call",
             ),
             _ => Error::system("load the XDP program")(cause),
         })?;
-        let mut attempt = Attempt { interface, program, ring_frames };
-        let mut reasons = Vec::new();
+        Ok(Self { interface, rails, config, program })
+    }
+
+    fn into_rail(mut self, modes: &[XdpMode], dealer: &mut Dealer) -> Result<Rail> {
+        let (interface, name, mut reasons) = (self.interface, &self.interface.name, Vec::new());
         for &mode in modes {
-            match attempt.bind(mode) {
-                Ok((transmitter, receivers)) => {
-                    let frames_per_packet =
-                        (mtu.bytes() + Mtu::OVERHEAD).div_ceil(FRAME_CAPACITY as u32);
-                    return Ok(Self {
+            match self.bind(mode) {
+                Ok(queues) => {
+                    let responder = interface.owns_addresses.then(|| Responder::new(interface));
+                    let responder =
+                        responder.transpose().map_err(Error::system("take an address"))?;
+                    let (receivers, transmitters): (_, Vec<_>) =
+                        queues.into_iter().map(|queue| queue.put_to_work(dealer)).unzip();
+                    return Ok(Rail {
                         mode,
-                        program: attempt.program,
+                        mac: interface.mac,
+                        program: self.program,
                         receivers,
-                        transmitter,
-                        first_port: 0xC000 | u16::from(seat.slot) << 8,
-                        // Half the ring, which leaves room for ACKs and a second busy connection.
-                        max_window: ring_frames / frames_per_packet / 2,
-                        chunk: config.chunk.unwrap_or(1),
-                        tag_type: config.tag_type,
-                        _claim: claim,
+                        transmitters: transmitters.into_iter().flatten().collect(),
+                        responder: responder.map(Box::new),
                     });
                 }
                 Err(cause) => {
-                    attempt.rule_out_host(&cause)?;
+                    self.rule_out_host(&cause)?;
                     tracing::debug!("{name}: no {} mode: {cause}", mode.name());
                     reasons.push(format!("{} mode: {cause}", mode.name()));
                 }
             }
         }
-        let advice = match config.xdp_mode {
+        let advice = match self.config.xdp_mode {
             Some(_) => "set xdp_mode to auto".to_owned(),
             None if interface.mtu > SINGLE_BUFFER_MTU => {
                 format!("MTUs over {SINGLE_BUFFER_MTU} need Linux 6.6")
@@ -80,27 +130,24 @@ impl XdpLink {
             format!("does not take AF_XDP ({}); {advice}", reasons.join("; ")),
         ))
     }
-}
 
-struct Attempt<'a> {
-    interface: &'a Interface,
-    program: Program,
-    ring_frames: u32,
-}
-
-impl Attempt<'_> {
-    fn bind(&mut self, mode: XdpMode) -> io::Result<(Transmitter, Vec<super::Receiver>)> {
+    fn bind(&mut self, mode: XdpMode) -> io::Result<Vec<Queue>> {
         let multi_buffer = self.interface.mtu > SINGLE_BUFFER_MTU;
         patiently(is_busy, || self.program.attach(self.interface.index, mode, multi_buffer))?;
-        let shape = Shape { mode, multi_buffer, ring_frames: self.ring_frames };
+        let shape = Shape {
+            mode,
+            multi_buffer,
+            ring_frames: ring_frames(self.rails, self.config),
+            senders: self.config.threads.into(),
+            busy_polls: self.config.busy_poll,
+        };
         // Locked memory is freed late too, even that of the mode that we have just tried.
         let may_pass = |error: &io::Error| {
             is_busy(error)
                 || matches!(self.memlock_error(error), Some(Error::Memlock { needed_kib, limit_kib }) if needed_kib <= limit_kib)
         };
         let open = |queue| patiently(may_pass, || socket::open(&self.interface.name, queue, shape));
-        let (first, transmitter) = open(0)?;
-        let mut receivers = vec![first];
+        let mut queues = vec![open(0)?];
         for queue in 1..self.interface.receive_queues {
             match open(queue) {
                 // The queue is allocated but not in use, and so are all later ones.
@@ -110,11 +157,11 @@ impl Attempt<'_> {
                 {
                     break;
                 }
-                opened => receivers.push(opened?.0),
+                opened => queues.push(opened?),
             }
         }
-        self.program.steer_to(receivers.iter().map(super::Receiver::descriptor))?;
-        Ok((transmitter, receivers))
+        self.program.steer_to(queues.iter().map(Queue::descriptor))?;
+        Ok(queues)
     }
 
     /// Fails if `cause` lies with the host, so that no other mode would fare better.
@@ -135,9 +182,8 @@ impl Attempt<'_> {
         let limit = getrlimit(Resource::Memlock)
             .current
             .filter(|_| Errno::from_io_error(cause) == Some(Errno::NOBUFS))?;
-        let frames = self.interface.receive_queues * self.ring_frames + transmitter::FRAMES;
         Some(Error::Memlock {
-            needed_kib: u64::from(frames) * u64::from(FRAME_SIZE >> 10),
+            needed_kib: locked_kib(self.rails, self.config),
             limit_kib: limit >> 10,
         })
     }
@@ -163,7 +209,7 @@ fn patiently<T>(
     }
 }
 
-fn check_capabilities() -> Result<()> {
+pub(crate) fn check_capabilities() -> Result<()> {
     let held =
         capabilities(None).map_err(Error::system("read this process's capabilities"))?.effective;
     let needed = [

@@ -2,14 +2,18 @@
 
 use std::io;
 use std::num::NonZeroU32;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
-use xsk_rs::{Socket, Umem};
+use xsk_rs::{CompQueue, FillQueue, FrameDesc, Socket, Umem};
 
+use super::rings::{ReceiveRing, TransmitRing};
+use super::shard::Dealer;
 use super::{Receiver, Transmitter, XdpMode, transmitter};
 use crate::error::os_error;
+use crate::link::RECEIVE_BATCH;
+use crate::link::udp::set_option;
 use crate::memory::mappings;
 
 pub(super) const FRAME_SIZE: u32 = 4096;
@@ -21,14 +25,38 @@ pub(super) struct Shape {
     pub(super) mode: XdpMode,
     pub(super) multi_buffer: bool,
     pub(super) ring_frames: u32,
+    /// The first so many queues also transmit.
+    pub(super) senders: u32,
+    pub(super) busy_polls: bool,
 }
 
-/// Only the first queue's transmitter gets any buffers.
-pub(super) fn open(
-    interface: &str,
-    queue: u32,
-    shape: Shape,
-) -> io::Result<(Receiver, Transmitter)> {
+/// A bound socket.
+pub(super) struct Queue {
+    umem: Umem,
+    inbound: ((ReceiveRing, FillQueue), Vec<FrameDesc>),
+    outbound: Option<((TransmitRing, CompQueue), Vec<FrameDesc>)>,
+}
+
+impl Queue {
+    pub(super) fn descriptor(&self) -> RawFd {
+        self.inbound.0.0.descriptor()
+    }
+
+    pub(super) fn put_to_work(self, dealer: &mut Dealer) -> (Receiver, Option<Transmitter>) {
+        let Self { umem, inbound: (rings, frames), outbound } = self;
+        // SAFETY: all rings and frames are this UMEM's, and each frame goes to one owner.
+        unsafe {
+            let receiver = Receiver::new(umem.clone(), rings, &frames, dealer);
+            (
+                receiver,
+                outbound.map(|(rings, frames)| Transmitter::new(umem, rings, frames, dealer)),
+            )
+        }
+    }
+}
+
+pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queue> {
+    let sends = queue < shape.senders;
     let rx_size = QueueSize::new(shape.ring_frames).map_err(os_error)?;
     let tx_size = QueueSize::new(transmitter::FRAMES).map_err(os_error)?;
     let layout = UmemConfig::builder()
@@ -37,7 +65,7 @@ pub(super) fn open(
         .comp_queue_size(tx_size)
         .build()
         .map_err(os_error)?;
-    let count = shape.ring_frames + if queue == 0 { transmitter::FRAMES } else { 0 };
+    let count = shape.ring_frames + if sends { transmitter::FRAMES } else { 0 };
     let count = NonZeroU32::new(count).ok_or(io::ErrorKind::InvalidInput)?;
     let (umem, mut rx_frames) = Umem::new(layout, count, false).map_err(os_error)?;
     // SAFETY: the buffer is this UMEM's, and no ring has it yet.
@@ -67,21 +95,25 @@ pub(super) fn open(
         // libxdp does neither, and a child would keep the queue bound after we are gone.
         fcntl_setfd(socket, FdFlags::CLOEXEC)?;
         mappings::keep_rings_from_children(socket);
+        if shape.busy_polls {
+            set_option(socket, libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
+            // Microseconds, of which a call that does not wait uses none.
+            set_option(socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL, 20)?;
+            set_option(socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, RECEIVE_BATCH as i32)?;
+        }
         Ok::<_, io::Error>((tx, rx, rings))
     };
     let (mut tx, rx, rings) = bind()?;
     // In copy mode the kernel receives on one core and sends on another. With one socket for both,
     // its state would move between them for every packet.
-    if queue == 0 && shape.mode != XdpMode::ZeroCopy {
+    if sends && shape.mode != XdpMode::ZeroCopy {
         (tx, ..) = bind()?;
     }
     let (fill, completions) =
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
-    // SAFETY: all rings and frames are this UMEM's, and each frame goes to one owner.
-    Ok(unsafe {
-        (
-            Receiver::new(umem.clone(), rx, fill, &rx_frames),
-            Transmitter::new(umem, tx, completions, tx_frames),
-        )
+    Ok(Queue {
+        umem,
+        inbound: ((ReceiveRing { queue: rx, busy_polls: shape.busy_polls }, fill), rx_frames),
+        outbound: sends.then(|| ((TransmitRing::new(tx), completions), tx_frames)),
     })
 }

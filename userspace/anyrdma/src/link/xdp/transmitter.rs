@@ -1,13 +1,14 @@
-//! The transmit and completion rings of one AF_XDP socket.
+//! Fills the transmit buffers of one AF_XDP socket, and takes them back once they are sent.
 
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::wire::{ChunksMut, MAX_CHUNKS};
 
-use xsk_rs::{CompQueue, FrameDesc, TxQueue, Umem};
+use xsk_rs::{CompQueue, FrameDesc, Umem};
 
+use super::rings::TransmitRing;
+use super::shard::{Dealer, Held};
 use super::socket::FRAME_CAPACITY;
 use crate::fork::ClosedInChild;
 use crate::memory::prefetch;
@@ -22,7 +23,7 @@ const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct Transmitter {
     _closed_in_child: ClosedInChild,
     umem: Umem,
-    tx: TxQueue,
+    ring: Held<TransmitRing>,
     completions: CompQueue,
     /// A stack, so that the few buffers in use stay in the cache.
     free: Vec<FrameDesc>,
@@ -41,14 +42,14 @@ impl Transmitter {
     /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
     pub(super) unsafe fn new(
         umem: Umem,
-        tx: TxQueue,
-        completions: CompQueue,
+        (ring, completions): (TransmitRing, CompQueue),
         frames: Vec<FrameDesc>,
+        dealer: &mut Dealer,
     ) -> Self {
         Self {
-            _closed_in_child: ClosedInChild::new(tx.fd().as_raw_fd()),
+            _closed_in_child: ClosedInChild::new(ring.descriptor()),
             umem,
-            tx,
+            ring: dealer.deal_along(ring),
             completions,
             staged: Vec::with_capacity(frames.len()),
             free: frames,
@@ -68,6 +69,11 @@ impl Transmitter {
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         self.unsent > 0 && !self.is_stalled
+    }
+
+    /// The interface is down, so that other rails need not wait to find that out.
+    pub(super) fn give_up(&mut self) {
+        self.stuck_since = Some(Instant::ZERO);
     }
 
     pub(super) fn discarded(&self) -> u64 {
@@ -114,25 +120,21 @@ impl Transmitter {
         if self.free.len() == FRAMES as usize {
             return;
         }
-        // SAFETY: staged buffers are not touched again until they complete. The ring has a place
-        // for every transmit buffer, so all of them fit.
-        let waiting = self.unsent + unsafe { self.tx.produce(&self.staged) } as u32;
+        let waiting = self.unsent + self.staged.len() as u32;
+        self.unsent = match &mut self.ring {
+            Held::Here(ring) => {
+                // SAFETY: staged buffers are not touched again until they complete.
+                unsafe { ring.send(&self.staged) };
+                ring.unsent
+            }
+            Held::ByShard(crossing) => crossing.send(&self.staged),
+        };
         self.staged.clear();
-        self.unsent = waiting;
-        // In copy mode one call sends at most 32 buffers, and reports nothing of the rest.
-        while self.unsent > 0 {
-            if self.tx.needs_wakeup() {
-                // A failure shows as a lack of progress, which is handled below.
-                let _ = self.tx.wakeup();
-            }
-            let before = std::mem::replace(&mut self.unsent, FRAMES - self.tx.nb_free_exact());
-            if self.unsent == before {
-                break;
-            }
-        }
         // SAFETY: the descriptors are only written, with buffers that the kernel is done with.
         let reaped = unsafe { self.completions.consume(&mut self.reaped[..]) };
         self.free.extend_from_slice(&self.reaped[..reaped]);
+        // A buffer may complete before its shard has counted it as sent.
+        self.unsent = self.unsent.min(FRAMES - self.free.len() as u32);
 
         let is_stuck =
             reaped == 0 && self.unsent == waiting && (waiting > 0 || self.free.len() < MAX_CHUNKS);
