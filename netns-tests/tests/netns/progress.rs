@@ -70,10 +70,11 @@ fn an_endpoint_falls_fully_asleep_after_traffic() {
         ours.map(|task| std::fs::read_to_string(task.join("schedstat")).unwrap())
             .collect::<Vec<_>>()
     };
-    assert_eq!(activity().len(), 2);
-    eventually("neither thread runs at all for 300 ms", || {
+    // Each has its engine's, one that follows the host, and one that answers `top`.
+    assert_eq!(activity().len(), 6);
+    eventually("no thread runs at all for 1.5 s", || {
         let before = activity();
-        thread::sleep(Duration::from_millis(300));
+        thread::sleep(Duration::from_millis(1500));
         activity() == before
     });
 }

@@ -226,6 +226,7 @@ fn programs_under_run_share_one_port_and_show_in_top() {
     let stranger = Launcher::new(Setting::User);
     let seen = Process::run(stranger.anyrdma(&pair.a).args(["top", "--once", "--json"])).json();
     assert!(!seen["endpoints"].as_array().unwrap().iter().any(|it| it["pid"] == client.id()));
+    assert!(seen["silent"].as_u64() >= Some(2), "{seen}");
 
     let heir = serve(&pair.a, "--link udp --metrics 9791");
     drop(client);

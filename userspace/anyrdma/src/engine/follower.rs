@@ -11,12 +11,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{Engine, Shared};
-use crate::helper::{Flag, Helper};
+use crate::helper::{self, Flag, Helper};
 use crate::host::{self, Change, Changes, Interface, Neighbour, Netlink};
 use crate::link::{Detours, Hop, MAX_RAILS};
 use crate::{Error, LinkKind, Result};
 
-/// How often it looks for timeouts, and with rails for new peers.
+/// While there is traffic, how often it looks for timeouts, and with rails for new peers.
 const TICK: Duration = Duration::from_secs(1);
 const TICK_WITH_RAILS: Duration = Duration::from_millis(50);
 /// After a sweep it rests so many times as long, however busy the host's routing is.
@@ -26,6 +26,8 @@ pub(super) struct Follower {
     engine: Shared,
     netlink: Netlink,
     changes: Changes,
+    /// The engine raises it for the first traffic after a quiet time.
+    traffic: Arc<Flag>,
     rails: Vec<Interface>,
     /// The first of them, for the API.
     present: Arc<Mutex<Interface>>,
@@ -64,6 +66,7 @@ impl Follower {
             engine: engine.clone(),
             netlink: Netlink::open().map_err(Error::system("open a netlink socket"))?,
             changes,
+            traffic: Arc::new(Flag::new().map_err(Error::system("open an eventfd"))?),
             rails,
             present: Arc::clone(present),
             mtu,
@@ -77,9 +80,21 @@ impl Follower {
     fn run(mut self, stop: &Flag) {
         let has_rails = self.rails.len() > 1;
         let (tick, mut before) = (if has_rails { TICK_WITH_RAILS } else { TICK }, Pulse::default());
-        while stop.unless_raised(Some(PollFd::new(&self.changes, PollFlags::IN)), Some(tick)) {
+        let (mut last_traffic, mut is_quiet) = (None, false);
+        loop {
+            let changes = PollFd::new(&self.changes, PollFlags::IN);
+            let sources = &mut [stop.source(), self.traffic.source(), changes];
+            helper::wait(sources, (!is_quiet).then_some(tick));
+            if stop.is_raised() {
+                return;
+            }
+            self.traffic.lower();
             let change = self.changes.take(|index| self.rails.iter().any(|it| it.index == index));
-            let pulse = self.engine.with(|engine| engine.pulse(has_rails));
+            let pulse = self.engine.with(|engine| {
+                is_quiet = last_traffic.replace(engine.last_traffic) == last_traffic;
+                engine.on_traffic = is_quiet.then(|| Arc::clone(&self.traffic));
+                engine.pulse(has_rails)
+            });
             let has_quickened = std::mem::replace(&mut before, pulse) != before;
             if let Some(change) = change.max(has_quickened.then_some(Change::Anything)) {
                 let start = Instant::now();

@@ -19,6 +19,7 @@ mod soundings;
 mod switchboard;
 mod watch;
 
+use std::sync::Arc;
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -30,6 +31,7 @@ use memmap2::MmapRaw;
 use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::helper::Flag;
 use crate::host::Interface;
 use crate::link::{Links, RECEIVE_BATCH};
 use crate::share::name::{Mailbox, Name};
@@ -108,6 +110,8 @@ pub(crate) struct Engine {
     last_traffic: Instant,
     last_round: Instant,
     last_large_batch: Instant,
+    /// Wakes the follower, which sleeps while there is none.
+    on_traffic: Option<Arc<Flag>>,
     is_closing: bool,
 }
 
@@ -142,6 +146,7 @@ impl Engine {
             last_traffic: Instant::ZERO,
             last_round: Instant::ZERO,
             last_large_batch: Instant::ZERO,
+            on_traffic: None,
             is_closing: false,
         }
     }
@@ -257,10 +262,18 @@ impl Engine {
         self.last_round = now;
         if received + sent > 0 {
             self.last_traffic = now;
+            if self.on_traffic.is_some() {
+                self.wake_follower();
+            }
         } else {
             self.links.capture.flush();
         }
         Round { received, sent }
+    }
+
+    #[cold]
+    fn wake_follower(&mut self) {
+        self.on_traffic.take().into_iter().for_each(|flag| flag.raise());
     }
 
     /// Sends the posts that wait, and the ACK and the responses that a queue pair owes before it goes.

@@ -75,11 +75,12 @@ fn namespace_of(task: &Path) -> io::Result<u64> {
 fn namespaces() -> BTreeMap<u64, PathBuf> {
     let list = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
     let tasks = list("/proc".into()).flat_map(|process| list(process.path().join("task")));
-    let tasks = tasks.map(|task| task.path()).chain([OURS.into()]);
     // A thread of an endpoint's own is the least likely to leave before it has been asked.
     let is_endpoint =
         |task: &PathBuf| fs::read(task.join("comm")).is_ok_and(|name| name == b"anyrdma-status\n");
-    tasks.filter(is_endpoint).filter_map(|task| Some((namespace_of(&task).ok()?, task))).collect()
+    // Ours in any case, since that of a process with file capabilities cannot be read.
+    let tasks = tasks.map(|task| task.path()).filter(is_endpoint).chain([OURS.into()]);
+    tasks.filter_map(|task| Some((namespace_of(&task).ok()?, task))).collect()
 }
 
 fn sockets_of(task: &Path) -> BTreeSet<String> {
