@@ -5,7 +5,7 @@
 //! failure. That costs nothing until it happens. Every other fault goes to the handler before ours.
 
 use std::arch::global_asm;
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm_sfence};
 use std::ffi::{c_int, c_void};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -75,6 +75,17 @@ global_asm!(
     "    vzeroupper",
     "    xor edx, edx",
     "    ret",
+    "anyrdma_label anyrdma_stream",
+    "5:  .irp offset, 0, 16, 32, 48",
+    "    movups xmm0, xmmword ptr [rsi + \\offset]",
+    "    movntps xmmword ptr [rdi + \\offset], xmm0",
+    "    .endr",
+    "    add rsi, 64",
+    "    add rdi, 64",
+    "    sub rdx, 64",
+    "    ja 5b",
+    "    xor edx, edx",
+    "    ret",
     "anyrdma_label anyrdma_store_byte",
     "    mov byte ptr [rdi], sil",
     "    xor edx, edx",
@@ -106,6 +117,7 @@ global_asm!(
 unsafe extern "C" {
     fn anyrdma_copy(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_copy_wide(to: *mut u8, from: *const u8, len: usize) -> Outcome;
+    fn anyrdma_stream(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_store_byte(to: *mut u8, byte: u8) -> Outcome;
     fn anyrdma_load(from: *const u64) -> Outcome;
     fn anyrdma_store(to: *mut u64, value: u64) -> Outcome;
@@ -127,6 +139,19 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
     let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
     unsafe { copy(to, from, len) }.result().map(drop)
+}
+
+/// Copies one or more whole cache lines past the caches. Only [`end_streams`] orders them.
+#[inline]
+pub(super) unsafe fn stream(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+    // SAFETY: see `copy`.
+    unsafe { anyrdma_stream(to, from, len) }.result().map(drop)
+}
+
+#[inline]
+pub(super) fn end_streams() {
+    // SAFETY: every x86-64 has it.
+    unsafe { _mm_sfence() }
 }
 
 #[inline]

@@ -100,6 +100,22 @@ impl SharedMemory {
         })
     }
 
+    /// Writes whole cache lines past the caches. Later stores may show first, until
+    /// [`end_streams`](Self::end_streams).
+    #[inline]
+    pub(crate) fn stream(&self, offset: usize, lines: &[u8]) {
+        assert!(!lines.is_empty() && (offset | lines.len()).is_multiple_of(64));
+        // SAFETY: see `read`. The mapping starts a page, so these are whole lines.
+        self.note(unsafe {
+            guarded::stream(self.at(offset, lines.len()), lines.as_ptr(), lines.len())
+        })
+    }
+
+    #[inline]
+    pub(crate) fn end_streams(&self) {
+        guarded::end_streams();
+    }
+
     /// Starts to fetch the cache line at `offset`.
     #[inline]
     pub(crate) fn prefetch(&self, offset: usize) {

@@ -12,7 +12,10 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
     Ok(())
 }
 
-#[inline]
+pub(super) use self::copy as stream;
+
+pub(super) fn end_streams() {}
+
 pub(super) fn prefetch(_: *const u8) {}
 
 #[inline]

@@ -10,6 +10,7 @@ mod layout;
 mod member;
 mod ring;
 mod roster;
+mod stores;
 
 use std::io;
 use std::os::fd::RawFd;

@@ -5,6 +5,8 @@
 //! the ring's size, so no value in the memory can lead outside the ring.
 
 use super::layout::Ring;
+use super::stores::{Stores, Way};
+use crate::engine::now;
 use crate::link::MAX_FRAME;
 use crate::memory::SharedMemory;
 
@@ -54,13 +56,17 @@ pub(super) struct Writer {
     published: u64,
     /// As last seen.
     tail: u64,
+    stores: Stores,
+    has_streamed: bool,
 }
 
 impl Writer {
     /// Goes on where the seat's last member stopped.
     pub(super) fn resume(memory: &SharedMemory, ring: Ring) -> Self {
         let head = aligned(memory.load(ring.head));
-        let mut writer = Self { ring, head, published: head, tail: head };
+        let stores = Stores::default();
+        let mut writer =
+            Self { ring, head, published: head, tail: head, stores, has_streamed: false };
         writer.look_for_room(memory);
         writer
     }
@@ -91,9 +97,23 @@ impl Writer {
         record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
         let bytes = &record.0[..record_len(len)];
         let (offset, first) = self.ring.locate(self.head, bytes.len());
-        memory.write(offset, &bytes[..first]);
-        if first < bytes.len() {
-            memory.write(self.ring.bytes, &bytes[first..]);
+        let copy_with = |write: fn(&SharedMemory, usize, &[u8])| {
+            write(memory, offset, &bytes[..first]);
+            if first < bytes.len() {
+                write(memory, self.ring.bytes, &bytes[first..]);
+            }
+        };
+        match self.stores.choose(bytes.len()) {
+            Way::Cached => copy_with(SharedMemory::write),
+            Way::Timed => {
+                let start = now();
+                copy_with(SharedMemory::write);
+                self.stores.note(bytes.len(), now() - start);
+            }
+            Way::Streamed => {
+                copy_with(SharedMemory::stream);
+                self.has_streamed = true;
+            }
         }
         self.head = self.head.wrapping_add(bytes.len() as u64);
     }
@@ -105,6 +125,9 @@ impl Writer {
 
     #[inline]
     pub(super) fn publish(&mut self, memory: &SharedMemory) {
+        if std::mem::take(&mut self.has_streamed) {
+            memory.end_streams();
+        }
         memory.store(self.ring.head, self.head);
         self.published = self.head;
     }

@@ -1,0 +1,57 @@
+//! Whether a ring's long records go through the caches or past them.
+//!
+//! An ordinary store first takes its cache line back from the reader. Between cores that share no
+//! cache, that is several times slower than streaming to main memory, and otherwise it is faster.
+//! Threads and virtual cores move, so the writer keeps timing its stores.
+
+use std::time::Duration;
+
+/// Shorter records are about latency, which main memory would add to.
+const LONG: usize = 2048;
+/// One long record in this many is timed.
+const SAMPLE_EVERY: u32 = 8;
+/// Main memory takes a KiB in less.
+const SLOW_KIB: Duration = Duration::from_nanos(200);
+/// The lead of slow samples over quick ones that starts streaming. A few may just be interrupted.
+const PROOF: u32 = 8;
+/// The records to stream before ordinary stores get another try.
+const SPELL: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    Cached,
+    /// The same, and [`Stores::note`] wants its time.
+    Timed,
+    Streamed,
+}
+
+#[derive(Default)]
+pub(super) struct Stores {
+    untimed: u32,
+    slow_lead: u32,
+    left_to_stream: u32,
+}
+
+impl Stores {
+    #[inline]
+    pub(super) fn choose(&mut self, len: usize) -> Way {
+        if len < LONG {
+            Way::Cached
+        } else if self.left_to_stream > 0 {
+            self.left_to_stream -= 1;
+            Way::Streamed
+        } else {
+            self.untimed = (self.untimed + 1) % SAMPLE_EVERY;
+            if self.untimed == 0 { Way::Timed } else { Way::Cached }
+        }
+    }
+
+    pub(super) fn note(&mut self, len: usize, time: Duration) {
+        let is_slow = time * 1024 > SLOW_KIB * len as u32;
+        self.slow_lead =
+            if is_slow { self.slow_lead + 1 } else { self.slow_lead.saturating_sub(1) };
+        if self.slow_lead == PROOF {
+            (self.slow_lead, self.left_to_stream) = (PROOF / 2, SPELL);
+        }
+    }
+}
