@@ -14,8 +14,10 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 
 pub(super) use self::copy as stream;
 
+#[inline]
 pub(super) fn end_streams() {}
 
+#[inline]
 pub(super) fn prefetch(_: *const u8) {}
 
 #[inline]

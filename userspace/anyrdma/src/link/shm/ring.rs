@@ -255,15 +255,18 @@ mod tests {
 
     #[test]
     fn frames_come_out_whole_and_in_order_as_the_ring_and_its_positions_wrap() {
-        let (mut rig, mut sent) = (Rig::new(1, aligned(u64::MAX - 100_000)), VecDeque::new());
-        for _ in 0..4000 {
-            if rig.random.bool() {
-                sent.extend(rig.send());
-            } else {
-                assert_eq!(rig.receive(), Ok(sent.pop_front()));
+        for streamed in [0, u32::MAX] {
+            let (mut rig, mut sent) = (Rig::new(1, aligned(u64::MAX - 100_000)), VecDeque::new());
+            rig.writer.stores = Stores::streaming_for(streamed);
+            for _ in 0..4000 {
+                if rig.random.bool() {
+                    sent.extend(rig.send());
+                } else {
+                    assert_eq!(rig.receive(), Ok(sent.pop_front()));
+                }
             }
+            assert!(rig.reader.tail < 1 << 32);
         }
-        assert!(rig.reader.tail < 1 << 32);
     }
 
     #[test]
@@ -308,10 +311,15 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     fn a_file_that_is_cut_short_is_noticed_and_crashes_nobody() {
         crate::memory::catch_faults();
-        let mut rig = Rig::new(4, 0);
-        rig.send();
-        rig.file.set_len(0).unwrap();
-        rig.send();
-        assert!(rig.receive() == Ok(None) && rig.memory.has_faulted());
+        for streamed in [0, u32::MAX] {
+            let mut rig = Rig::new(4, 0);
+            rig.writer.stores = Stores::streaming_for(streamed);
+            rig.send();
+            rig.file.set_len(0).unwrap();
+            rig.writer.push(&rig.memory, &mut Record::new(), MAX_FRAME);
+            assert!(rig.memory.has_faulted());
+            rig.send();
+            assert_eq!(rig.receive(), Ok(None));
+        }
     }
 }

@@ -54,4 +54,50 @@ impl Stores {
             (self.slow_lead, self.left_to_stream) = (PROOF / 2, SPELL);
         }
     }
+
+    #[cfg(test)]
+    pub(super) fn streaming_for(records: u32) -> Self {
+        Self { left_to_stream: records, ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const QUICK: Duration = Duration::from_nanos(300);
+    const SLOW: Duration = Duration::from_micros(3);
+
+    /// How many of 100,000 records of `len` bytes are streamed, if the samples take `times` in turn.
+    fn streamed(stores: &mut Stores, len: usize, times: &[Duration]) -> u32 {
+        let (mut times, mut streamed) = (times.iter().cycle(), 0);
+        for _ in 0..100_000 {
+            match stores.choose(len) {
+                Way::Cached => {}
+                Way::Timed => stores.note(len, *times.next().unwrap()),
+                Way::Streamed => streamed += 1,
+            }
+        }
+        streamed
+    }
+
+    #[test]
+    fn long_records_stream_while_stores_are_slow_and_no_longer() {
+        let mut stores = Stores::default();
+        assert_eq!(streamed(&mut stores, 4096, &[QUICK]), 0);
+        assert!(streamed(&mut stores, 4096, &[SLOW]) > 99_000);
+        assert!(streamed(&mut stores, 4096, &[QUICK]) <= SPELL);
+        assert_eq!(streamed(&mut stores, 4096, &[QUICK]), 0);
+    }
+
+    #[test]
+    fn interruptions_do_not_start_it_however_long_they_are() {
+        let times = [Duration::from_secs(3600), SLOW, SLOW, QUICK, QUICK, QUICK];
+        assert_eq!(streamed(&mut Stores::default(), 4096, &times), 0);
+    }
+
+    #[test]
+    fn short_records_never_stream() {
+        assert_eq!(streamed(&mut Stores::streaming_for(SPELL), LONG - 64, &[SLOW]), 0);
+    }
 }
