@@ -9,6 +9,7 @@
 //! # Ok::<(), anyrdma::Error>(())
 //! ```
 
+mod exposition;
 mod prometheus;
 mod record;
 mod reporter;

@@ -5,11 +5,11 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::net::AddressFamily;
 
+use super::exposition::render;
 use super::stream::{Listener, Stream};
-use super::{Status, survey};
+use super::survey;
 use crate::helper::{Flag, Helper};
 use crate::share::name::{Mailbox, Name};
 use crate::{Error, Result};
@@ -74,11 +74,4 @@ fn answer(mut stream: Stream<'_>, stop: &Flag) -> io::Result<()> {
     stream.deadline = Instant::now() + TIME_TO_READ;
     stream.write_all(headers.as_bytes())?;
     stream.write_all(if request.first() == Some(&"HEAD") { b"" } else { body.as_bytes() })
-}
-
-/// A new recorder each time forgets closed connections, and leaves the program's own alone.
-fn render(endpoints: &[Status]) -> String {
-    let recorder = PrometheusBuilder::new().build_recorder();
-    metrics::with_local_recorder(&recorder, || endpoints.iter().for_each(Status::record));
-    recorder.handle().render()
 }

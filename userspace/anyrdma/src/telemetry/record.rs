@@ -1,9 +1,16 @@
 //! A status as metrics.
 
-use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
+use std::sync::Arc;
+
+use metrics::{Key, KeyName, Label, Level, Metadata, with_recorder};
 
 use super::{Connection, Status};
 use crate::{LinkCounters, ub};
+
+/// The many series of a path share one copy.
+type Labels = Arc<[Label]>;
+
+const METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
 
 /// Each counter's name, and what it counts.
 fn meanings() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
@@ -15,12 +22,12 @@ fn meanings() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
 impl Status {
     /// Gives all of it to the `metrics` crate's recorder, under the names that Prometheus gets.
     pub fn record(&self) {
-        let labels = vec![
+        let labels = Labels::from([
             Label::new("pid", self.pid.to_string()),
             Label::new("program", self.program.clone()),
             Label::new("slot", self.slot.to_string()),
             Label::new("interface", self.interface.clone()),
-        ];
+        ]);
         for &(name, meaning) in meanings() {
             let of_endpoint = format!("anyrdma_{name}_total");
             total(of_endpoint, meaning, &labels, self.counters.get(name).copied());
@@ -69,7 +76,7 @@ impl Connection {
                 ("anyrdma_path_lost_total", "Packets given up as lost, and so resent.", path.lost),
                 ("anyrdma_path_marked_total", "Packets reported as ECN-marked.", path.marked),
             ] {
-                total(name.to_owned(), meaning, &labels, Some(count));
+                total(name, meaning, &labels, Some(count));
             }
             level(
                 "anyrdma_path_rtt_seconds",
@@ -81,21 +88,25 @@ impl Connection {
     }
 }
 
-fn with(labels: &[Label], more: impl IntoIterator<Item = (&'static str, String)>) -> Vec<Label> {
+fn with(labels: &[Label], more: impl IntoIterator<Item = (&'static str, String)>) -> Labels {
     let more = more.into_iter().map(|(key, value)| Label::new(key, value));
     labels.iter().cloned().chain(more).collect()
 }
 
-fn total(name: String, meaning: &'static str, labels: &[Label], count: Option<u64>) {
-    if let Some(count) = count {
-        describe_counter!(name.clone(), meaning);
-        counter!(name, labels.to_vec()).absolute(count);
-    }
+fn total(name: impl Into<KeyName>, meaning: &'static str, labels: &Labels, count: Option<u64>) {
+    let Some(count) = count else { return };
+    let key = Key::from_shared_labels(name, labels.clone());
+    with_recorder(|recorder| {
+        recorder.describe_counter(key.name_shared(), None, meaning.into());
+        recorder.register_counter(&key, &METADATA).absolute(count);
+    });
 }
 
-fn level(name: &'static str, meaning: &'static str, labels: &[Label], value: Option<f64>) {
-    if let Some(value) = value {
-        describe_gauge!(name, meaning);
-        gauge!(name, labels.to_vec()).set(value);
-    }
+fn level(name: &'static str, meaning: &'static str, labels: &Labels, value: Option<f64>) {
+    let Some(value) = value else { return };
+    let key = Key::from_shared_labels(name, labels.clone());
+    with_recorder(|recorder| {
+        recorder.describe_gauge(name.into(), None, meaning.into());
+        recorder.register_gauge(&key, &METADATA).set(value);
+    });
 }
