@@ -65,6 +65,14 @@ fn at_least_nine_in_ten_are_right_over_20_seeds() {
 }
 
 #[test]
+fn a_lossy_port_that_is_lucky_in_the_sweep_does_not_make_the_loss_random() {
+    for seed in [19, 23, 70, 81] {
+        let found = probe("lossy-path", &format!("seed={seed}"));
+        assert_eq!(found.blamed.first(), Some(&Cause::BadPath), "{seed}: {:#?}", found.evidence);
+    }
+}
+
+#[test]
 fn causes_that_look_alike_are_told_apart() {
     for (changes, cause) in [
         ("fabric.loss=1%", Some(Cause::RandomLoss)),

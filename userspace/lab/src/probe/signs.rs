@@ -153,11 +153,23 @@ impl<'a> Signs<'a> {
     }
 
     /// The worst ports of the sweep and the best, each as they did when measured again.
+    ///
+    /// A lossy port may get through the short sweep by luck. So up to half of the best count with
+    /// the worst, if they now lose clearly more than the others.
     pub(super) fn ports_again(&self) -> [Vec<&'a Measured>; 2] {
         let windows = self.all.windows.iter().filter(|window| window.phase == Phase::PortsAgain);
-        [0, 1].map(|first| {
+        let [mut worst, mut best]: [Vec<_>; 2] = [0, 1].map(|first| {
             windows.clone().skip(first).step_by(2).flat_map(|window| &window.transfers).collect()
-        })
+        });
+        best.sort_by(|one, other| one.loss().total_cmp(&other.loss()));
+        let stands_out = |&start: &usize| {
+            let (rest, lossiest) = best.split_at(start);
+            Tally::of(lossiest.iter().copied()).has_lost_more_than(Tally::of(rest.iter().copied()))
+        };
+        if let Some(start) = (best.len().div_ceil(2)..best.len()).rev().find(stands_out) {
+            worst.extend(best.drain(start..));
+        }
+        [worst, best]
     }
 
     /// All that ran with nothing beside it.
