@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod endpoint_args;
 mod lab;
+mod manual;
 mod output;
 mod perf;
 mod probe;
@@ -22,6 +23,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 /// RDMA on an ordinary network interface
+///
+/// anyrdma is a RoCEv2 and Unified Bus device inside your own process. It needs no RDMA NIC, kernel
+/// module, daemon or root. To begin, try `anyrdma demo`, or `anyrdma run -- ibv_devinfo`.
+///
+/// The exit status is 0 on success, 1 on failure, and 2 on bad usage or settings.
 #[derive(Parser)]
 #[command(name = "anyrdma", version)]
 struct Cli {
@@ -55,6 +61,10 @@ enum Command {
     Top(top::Args),
     /// Print the RoCEv2 and Unified Bus packets of a pcap or pcapng file, and check their ICRCs
     Decode(decode::Args),
+    /// Print the script that completes this command in a shell
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for this command and for each subcommand
+    Man(manual::ManArgs),
 }
 
 /// The command line asks for something that cannot be done.
@@ -75,6 +85,8 @@ fn main() -> ExitCode {
         Command::Probe(args) => probe::run(&args, cli.json),
         Command::Top(args) => top::run(&args, cli.json),
         Command::Decode(args) => decode::run(&args, cli.json),
+        Command::Completions(args) => manual::completions(&args, cli.json),
+        Command::Man(args) => manual::man(&args),
     };
     match outcome {
         Err(error) if !error.is::<output::ReaderGone>() => {

@@ -1,5 +1,7 @@
 //! `anyrdma run`: becomes a command that has our libraries in place of the system's.
 
+mod libraries;
+
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -7,18 +9,16 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use crate::Usage;
 use crate::endpoint_args::EndpointArgs;
-
-/// In the order of loading. Each has upstream's soname, so the loader looks for no other.
-const LIBRARIES: [&str; 2] = ["libibverbs.so", "librdmacm.so"];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
     /// The device's name [default: anyrdma0]
     #[arg(long, value_name = "NAME")]
@@ -76,7 +76,7 @@ pub(crate) fn run(args: &Args, verbosity: u8) -> Result<()> {
 
 /// Gives `command` our libraries and this process. Returns only if that fails.
 pub(crate) fn become_command(command: &mut Command) -> Result<()> {
-    select_libraries(command, &library_directory()?)?;
+    select_libraries(command, &libraries::directory()?)?;
     let cause = command.exec();
     Err(NotStarted { program: command.get_program().to_owned(), cause }.into())
 }
@@ -85,20 +85,8 @@ pub(crate) fn variable(key: &str) -> String {
     format!("ANYRDMA_{}", key.to_uppercase())
 }
 
-/// Where `cargo build` leaves them, or `make install`.
-fn library_directory() -> Result<PathBuf> {
-    let program = env::current_exe().context("could not find this program's own path")?;
-    let beside = program.parent().unwrap_or(Path::new("/"));
-    let places = [beside.to_owned(), beside.parent().unwrap_or(beside).join("lib/anyrdma")];
-    let has_all = |place: &&PathBuf| LIBRARIES.iter().all(|name| place.join(name).is_file());
-    places.iter().find(has_all).cloned().with_context(|| {
-        let [first, second] = places.each_ref().map(|place| place.display());
-        format!("{} and {} are in neither {first} nor {second}; build them with `cargo build --release`, and keep them beside this program", LIBRARIES[0], LIBRARIES[1])
-    })
-}
-
 fn select_libraries(command: &mut Command, directory: &Path) -> Result<()> {
-    if directory.as_os_str().as_encoded_bytes().iter().any(|byte| b": ;$".contains(byte)) {
+    if !libraries::can_preload_from(directory) {
         bail!(Usage(format!(
             "the loader cannot preload from {}, which has a space, a colon, a semicolon or a $; move anyrdma and its libraries",
             directory.display()
@@ -112,7 +100,7 @@ fn select_libraries(command: &mut Command, directory: &Path) -> Result<()> {
         );
     };
     // Preloading beats a program's own search path. The search path is for `dlopen("libibverbs.so")`.
-    let paths = LIBRARIES.map(|name| directory.join(name));
+    let paths = libraries::NAMES.map(|name| directory.join(name));
     set("LD_PRELOAD", &[], &paths.each_ref().map(|path| path.as_os_str()));
     set("LD_LIBRARY_PATH", &[directory.as_os_str()], &[]);
     // AddressSanitizer would refuse to start behind a preloaded library.

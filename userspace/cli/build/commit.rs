@@ -7,11 +7,10 @@ fn git(arguments: &[&str]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
+pub(crate) fn record() {
     // An unpacked copy may lie inside another project's repository.
     let (Some(_), Some(root), Some(log), Some(commit)) = (
-        git(&["ls-files", "--error-unmatch", "build.rs"]),
+        git(&["ls-files", "--error-unmatch", "Cargo.toml"]),
         git(&["rev-parse", "--show-toplevel"]),
         git(&["rev-parse", "--path-format=absolute", "--git-path", "logs/HEAD"]),
         git(&["rev-parse", "--short=12", "HEAD"]),
