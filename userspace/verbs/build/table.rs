@@ -31,37 +31,24 @@ pub(crate) fn exports() -> impl Iterator<Item = Export> {
 #[derive(Default)]
 pub(crate) struct Library {
     pub(crate) source: String,
-    versions: Vec<&'static str>,
+    versions: Vec<String>,
 }
 
 impl Library {
     /// Exports a function that jumps to `target`, which may use the `operands` of `global_asm!`.
-    pub(crate) fn function(
-        &mut self,
-        name: &str,
-        version: &'static str,
-        target: &str,
-        operands: &str,
-    ) {
-        let jump = if is_x86() { format!("jmp {target}@PLT") } else { format!("b {target}") };
-        self.symbol((name, version), (".text", "function"), &jump, operands);
-    }
-
-    pub(crate) fn symbol(
-        &mut self,
-        (name, version): (&str, &'static str),
-        (section, kind): (&str, &str),
-        body: &str,
-        operands: &str,
-    ) {
-        let label = format!("export_{name}");
+    pub(crate) fn function(&mut self, name: &str, version: &str, target: &str, operands: &str) {
+        let (label, body) = (format!("export_{name}"), jump(target));
         let text = format!(
-            ".pushsection {section}; .balign 4; .globl {label}; .type {label}, %{kind}; {label}: {body}; \
+            ".pushsection .text; .balign 4; .globl {label}; .type {label}, %function; {label}: {body}; \
              .size {label}, . - {label}; .symver {label}, {name}@@{version}; .popsection"
         );
         self.source += &format!("std::arch::global_asm!({text:?}, {operands});\n");
-        if !self.versions.contains(&version) {
-            self.versions.push(version);
+        self.define(version);
+    }
+
+    pub(crate) fn define(&mut self, version: &str) {
+        if !self.versions.iter().any(|defined| defined == version) {
+            self.versions.push(version.to_owned());
         }
     }
 
@@ -80,6 +67,14 @@ impl Library {
             println!("cargo::rustc-link-arg=-fuse-ld=lld");
         }
         println!("cargo::rerun-if-env-changed=CARGO_CFG_TARGET_ARCH");
+    }
+}
+
+pub(crate) fn jump(target: &str) -> String {
+    match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
+        Ok("x86_64") => format!("jmp {target}@PLT"),
+        Ok("aarch64") => format!("b {target}"),
+        other => panic!("the verbs libraries need a jump instruction for {other:?}; add it here"),
     }
 }
 

@@ -29,6 +29,7 @@ mod names;
 mod nic;
 mod qp;
 mod query;
+mod recent;
 mod section;
 mod srq;
 mod unsupported;
@@ -44,6 +45,7 @@ mod entry {
     pub(crate) use crate::names::*;
     pub(crate) use crate::qp::*;
     pub(crate) use crate::query::*;
+    pub(crate) use crate::recent::*;
     pub(crate) use crate::srq::*;
 }
 
