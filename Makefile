@@ -8,12 +8,13 @@ PLUGIN ?=
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST := cargo test --locked --workspace --no-fail-fast $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
-SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip pingpong:: --skip one_sided:: --skip with_guest::)
-SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/guest/rxe-guest
+SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip kernels:: --skip pingpong:: --skip one_sided:: --skip with_guest::)
+SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/dist/* netns-tests/guest/rxe-guest
 GUEST := target/rxe-guest/initrd
+OLD_GUEST := target/rxe-guest/6.1/initrd
 PROMTOOL := target/promtool
 
-.PHONY: build install demo libraries test test-long test-captures test-setup lint ebpf bench
+.PHONY: build install dist demo libraries test test-long test-dist test-captures test-setup lint ebpf bench
 .NOTPARALLEL:
 
 build:
@@ -21,8 +22,10 @@ build:
 	$(if $(PLUGIN),scripts/with-plugin '$(PLUGIN)',cargo build --locked) --release
 
 install:
-	install -D -t '$(PREFIX)/bin' target/release/anyrdma
-	install -D -t '$(PREFIX)/lib/anyrdma' target/release/libibverbs.so target/release/librdmacm.so
+	scripts/install target/release '$(PREFIX)'
+
+dist: build
+	scripts/dist target/release target/dist
 
 demo: build
 	target/release/anyrdma demo
@@ -34,11 +37,18 @@ libraries:
 
 test: lint libraries test-setup
 	$(TEST) -- $(SKIP)
+	scripts/dist target/debug target/debug/dist
+	netns-tests/dist/check target/debug/dist packages
 
 # Also the full matrices, many more cases of each property, and the removal of each ordering gate.
-test-long: lint libraries test-setup
+test-long: lint libraries test-setup $(if $(SKIP),,$(OLD_GUEST))
 	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
 	scripts/ub-gates
+
+# Every way to install, programs on newer versions of rdma-core, and the build for Arm.
+test-dist: dist
+	scripts/packages dist
+	netns-tests/dist/check target/dist packages bare action conda cargo aarch64
 
 # Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.
 test-captures:
@@ -58,6 +68,9 @@ $(GUEST): netns-tests/guest/rxe-guest
 	@$< prepare || { $(SUDO) apt-get -qq update && $< prepare; } || { \
 	  echo '*** This host offers no kernel package with Soft-RoCE. To leave those tests out: make test SOFT_ROCE=0 ***'; \
 	  exit 1; }
+
+$(OLD_GUEST): netns-tests/guest/rxe-guest
+	$< prepare 6.1 || { $(SUDO) apt-get -qq update && $< prepare 6.1; }
 
 $(PROMTOOL):
 	scripts/promtool $@ || { $(SUDO) apt-get -qq update && scripts/promtool $@; }
