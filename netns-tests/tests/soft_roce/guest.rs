@@ -8,7 +8,7 @@ use anyrdma_lab::Host;
 use anyrdma_netns_tests::*;
 
 pub(crate) const GUEST_IPV4: &str = "198.18.0.3";
-const GUEST_IPV6: &str = "2001:2::3";
+pub(crate) const GUEST_IPV6: &str = "2001:2::3";
 const FIRST_PORT: u16 = 18000;
 
 /// What every kind of test varies.
@@ -46,10 +46,14 @@ impl Case {
 
 /// A host of ours, and a switch with a port for the guest.
 pub(crate) fn network() -> (Switch, Host) {
+    network_with_mtu(1500)
+}
+
+pub(crate) fn network_with_mtu(mtu: u32) -> (Switch, Host) {
     let pair = pair();
-    let switch = Switch::between(&pair, 1500);
+    let switch = Switch::between(&pair, mtu);
     ip(&switch.namespace, "tuntap add tap0 mode tap");
-    ip(&switch.namespace, "link set tap0 master br0 up");
+    ip(&switch.namespace, &format!("link set tap0 mtu {mtu} master br0 up"));
     (switch, pair.a)
 }
 
