@@ -9,6 +9,9 @@
 
 mod compare;
 mod fabric;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod live;
 mod namespace;
 mod pair;

@@ -30,6 +30,9 @@
 mod attendant;
 mod carrier;
 mod flights;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod greeting;
 mod initiator;
 mod intake;

@@ -15,15 +15,23 @@ const UNSEEN_BYTES: usize = 24;
 const TRIMMED_PAYLOAD: usize = 16;
 const CCI_OFFSET: usize = 14;
 
-pub(super) struct Frame {
+pub(crate) struct Frame {
     bytes: Vec<u8>,
     /// Where its IPv4 header is, if it has one.
     ip: Option<usize>,
     is_rdma: bool,
+    /// Chooses the bit that is wrong when it leaves.
+    damage: Option<u32>,
+}
+
+impl Frame {
+    pub(crate) fn corrupt(&mut self, random: u32) {
+        self.damage = Some(random);
+    }
 }
 
 /// `None` unless it goes from one host's MAC address to another's.
-pub(super) fn admit(
+pub(crate) fn admit(
     Arrival { frame: mut bytes, lacks_checksum, .. }: Arrival,
 ) -> Option<Packet<Frame>> {
     let (destination, source) = (host_of(bytes.get(..6)?)?, host_of(bytes.get(6..12)?)?);
@@ -58,7 +66,7 @@ pub(super) fn admit(
         may_overtake,
         traffic_class,
         cci: tag.map(|tag| tag.cci),
-        cargo: Frame { bytes, ip, is_rdma: rdma.is_some() },
+        cargo: Frame { bytes, ip, is_rdma: rdma.is_some(), damage: None },
     })
 }
 
@@ -84,10 +92,20 @@ fn finish_checksum(segment: &mut [u8], protocol: IpNumber) {
     }
 }
 
+/// The frame as it reaches its host.
+pub(crate) fn release(packet: Packet<Frame>) -> Option<Vec<u8>> {
+    let damage = packet.cargo.damage;
+    let mut bytes = rewrite(packet)?;
+    if let Some(bit) = damage.map(|random| random as usize % (8 * bytes.len())) {
+        bytes[bit / 8] ^= 1 << (bit % 8);
+    }
+    Some(bytes)
+}
+
 /// The frame with all that switches have done to it. What they have trimmed is of use only to RDMA.
-pub(super) fn release(packet: Packet<Frame>) -> Option<Vec<u8>> {
+fn rewrite(packet: Packet<Frame>) -> Option<Vec<u8>> {
     let is_cut = (packet.bytes as usize) != packet.cargo.bytes.len() + UNSEEN_BYTES;
-    let Frame { mut bytes, ip, is_rdma } = packet.cargo;
+    let Frame { mut bytes, ip, is_rdma, .. } = packet.cargo;
     if let Some(cci) = packet.cci {
         bytes[CCI_OFFSET..][..2].copy_from_slice(&cci.to_be_bytes());
     }
@@ -120,7 +138,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_frame_upsets_it_and_an_untouched_one_leaves_as_it_came() {
+    fn no_frame_upsets_it_and_each_leaves_with_only_the_changes_that_were_made() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut sound = Vec::new();
         let builder = etherparse::PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
@@ -148,5 +166,11 @@ mod tests {
             admitted += 1;
         }
         assert!(admitted > 50_000);
+
+        let arrival = Arrival { frame: sound.clone(), at: Instant::now(), lacks_checksum: false };
+        let mut packet = admit(arrival).unwrap();
+        packet.cargo.corrupt(u32::MAX);
+        let left = release(packet).unwrap();
+        assert_eq!(left.iter().zip(&sound).map(|(a, b)| (a ^ b).count_ones()).sum::<u32>(), 1);
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! The model is the simulator's, and keeps the scenario's own times. Only its clock runs slower.
 
-mod frame;
+pub(crate) mod frame;
 mod network;
 pub(crate) mod pace;
 mod standing;
 mod switch;
-mod wire;
+pub(crate) mod wire;
 
 use std::num::NonZero;
 use std::path::PathBuf;

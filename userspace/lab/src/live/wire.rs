@@ -15,11 +15,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
 const RING_BYTES: u32 = 32 << 20;
 const BLOCK_BYTES: u32 = 1 << 16;
 
-pub(super) struct Arrival {
-    pub(super) frame: Vec<u8>,
-    pub(super) at: Instant,
+pub(crate) struct Arrival {
+    pub(crate) frame: Vec<u8>,
+    pub(crate) at: Instant,
     /// Whether its sender has left the TCP or UDP checksum to the NIC.
-    pub(super) lacks_checksum: bool,
+    pub(crate) lacks_checksum: bool,
 }
 
 pub(super) struct Wire {

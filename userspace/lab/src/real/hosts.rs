@@ -165,8 +165,8 @@ fn listen(place: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(MAX_HOSTS as i32).map(|()| socket.into())
 }
 
-/// As in an MPI hostfile, what follows a host on its line is ignored.
-fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
+/// Each with its line's number. As in an MPI hostfile, what follows a host on its line is ignored.
+pub(crate) fn names(text: &str) -> Result<Vec<(usize, &str)>, String> {
     let lines = (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or_default()));
     let names = Vec::from_iter(lines.flat_map(|(number, line)| {
         let names = line.split([',', ';']).filter_map(|field| field.split_whitespace().next());
@@ -179,6 +179,10 @@ fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
             names.len()
         ));
     }
+    Ok(names)
+}
+
+fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
     let resolve = |&(number, name): &(usize, &str)| {
         let is_numeric = |word: &str| word.bytes().all(|byte| b"0123456789.".contains(&byte));
         let name =
@@ -192,7 +196,7 @@ fn parse(text: &str) -> Result<Vec<IpAddr>, String> {
             format!("line {number}: {name:?} is no address, and no name that this host knows")
         })
     };
-    names.iter().map(resolve).collect()
+    names(text)?.iter().map(resolve).collect()
 }
 
 impl Scenario {

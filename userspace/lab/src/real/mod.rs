@@ -4,7 +4,7 @@ mod agent;
 mod driver;
 mod field;
 mod group;
-mod hosts;
+pub(crate) mod hosts;
 mod rank;
 mod sampler;
 mod station;

@@ -1,10 +1,10 @@
 //! Results as files: JSON with everything, CSV with a row for each run, and a page for people.
 
 mod charts;
-mod page;
+pub(crate) mod page;
 mod plot;
 mod probe;
-mod table;
+pub(crate) mod table;
 
 use std::fs;
 use std::path::Path;

@@ -24,7 +24,7 @@ pub(super) fn document(title: &str, body: Markup) -> Markup {
     }
 }
 
-pub(super) fn render(results: &Results) -> Markup {
+pub(crate) fn render(results: &Results) -> Markup {
     let (charts, variants) = (Charts::new(&results.variants), &results.variants);
     document(
         &format!("{} · anyrdma lab", results.scenario),

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::Results;
 
-pub(super) fn csv(results: &Results) -> Result<Vec<u8>, Box<dyn Error>> {
+pub(crate) fn csv(results: &Results) -> Result<Vec<u8>, Box<dyn Error>> {
     let Results { format, scenario, mode, build, .. } = results;
     let (mut writer, mut columns) = (csv::Writer::from_writer(Vec::new()), Vec::new());
     for (variant, run) in results

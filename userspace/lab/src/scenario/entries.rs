@@ -8,22 +8,22 @@ use toml::de::{DeTable, DeValue};
 use super::Mistake;
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     /// With its section, as in `fabric.rate`.
-    pub(super) key: String,
+    pub(crate) key: String,
     /// The items of a list are joined by semicolons.
-    pub(super) value: String,
+    pub(crate) value: String,
     /// The file and line, or the flag.
-    pub(super) origin: String,
+    pub(crate) origin: String,
 }
 
 impl Entry {
-    pub(super) fn new(key: &str, value: &str, origin: &str) -> Self {
+    pub(crate) fn new(key: &str, value: &str, origin: &str) -> Self {
         let (key, value) = (key.trim().replace('-', "_"), value.to_owned());
         Self { key, value, origin: origin.to_owned() }
     }
 
-    pub(super) fn from_flag(flag: &str, pair: &str) -> Result<Self, Mistake> {
+    pub(crate) fn from_flag(flag: &str, pair: &str) -> Result<Self, Mistake> {
         let origin = format!("{flag} {pair}");
         let (key, value) = pair.split_once('=').ok_or_else(|| {
             Mistake::at(&origin, "write it as KEY=VALUE, such as fabric.hosts=128")
@@ -34,9 +34,9 @@ impl Entry {
 
 /// The entries that hold for all variants, and those of each with where it starts.
 #[derive(Default)]
-pub(super) struct Entries {
-    pub(super) common: Vec<Entry>,
-    pub(super) variants: Vec<(String, Vec<Entry>)>,
+pub(crate) struct Entries {
+    pub(crate) common: Vec<Entry>,
+    pub(crate) variants: Vec<(String, Vec<Entry>)>,
 }
 
 struct Reader<'a> {
@@ -45,7 +45,7 @@ struct Reader<'a> {
 }
 
 impl Entries {
-    pub(super) fn parse(file: &str, text: &str) -> Result<Self, Mistake> {
+    pub(crate) fn parse(file: &str, text: &str) -> Result<Self, Mistake> {
         // A page that it was copied from may have had no-break spaces.
         let text = text.replace('\u{A0}', " ");
         let text = &String::from_iter(text.split_inclusive('\n').map(quote_bare_value));

@@ -1,6 +1,6 @@
 //! Scenarios: a fabric, a workload, and the variants to compare on them.
 
-mod entries;
+pub(crate) mod entries;
 mod keys;
 mod setup;
 pub(crate) mod units;
@@ -16,7 +16,7 @@ use anyrdma_protocol::{congestion, multipath, text};
 use crate::Results;
 pub(crate) use setup::{Protocol, Setup};
 pub use variants::Choices;
-use variants::Drafts;
+pub(crate) use variants::Drafts;
 
 /// What is wrong with a scenario or a file beside it, where, and what to write instead.
 #[derive(Debug, thiserror::Error)]

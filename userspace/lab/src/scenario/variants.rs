@@ -46,7 +46,7 @@ impl Draft {
     }
 }
 
-pub(super) struct Drafts<'a> {
+pub(crate) struct Drafts<'a> {
     directory: &'a Path,
     choices: &'a Choices,
     plugins: &'a Plugins,
@@ -56,11 +56,11 @@ pub(super) struct Drafts<'a> {
 }
 
 impl<'a> Drafts<'a> {
-    pub(super) fn new(directory: &'a Path, choices: &'a Choices, plugins: &'a Plugins) -> Self {
+    pub(crate) fn new(directory: &'a Path, choices: &'a Choices, plugins: &'a Plugins) -> Self {
         Self { directory, choices, plugins, common: Draft::default(), all: Vec::new() }
     }
 
-    pub(super) fn read(&mut self, file: &str, text: &str) -> Result<(), Mistake> {
+    pub(crate) fn read(&mut self, file: &str, text: &str) -> Result<(), Mistake> {
         let Entries { common, mut variants } = Entries::parse(file, text)?;
         // A mistake here comes first, as it does in the file.
         Setup::new(&common, self.directory, self.plugins)?;
@@ -83,7 +83,7 @@ impl<'a> Drafts<'a> {
         check_names(&self.all)
     }
 
-    pub(super) fn recall(&mut self, file: &str, results: &Results) -> Result<(), Mistake> {
+    pub(crate) fn recall(&mut self, file: &str, results: &Results) -> Result<(), Mistake> {
         check_count(results.variants.len(), file)?;
         self.all.extend(results.variants.iter().map(|variant| Draft {
             name: variant.variant.clone(),
@@ -103,7 +103,7 @@ impl<'a> Drafts<'a> {
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> Result<Vec<Setup>, Mistake> {
+    pub(crate) fn finish(mut self) -> Result<Vec<Setup>, Mistake> {
         let Choices { set, variants, cc, paths, sweeps, .. } = self.choices;
         let sets_cc = |pair: &&String| {
             pair.split('=').next().is_some_and(|key| {
