@@ -24,12 +24,38 @@ impl<T> Fabric<T> {
         self.until_stall = spec.stalled_host.map(|host| (2 * host + 1, spec.stall_after));
     }
 
-    /// Whether the link of a port loses a packet of so many `bytes`.
-    pub(super) fn loses(&mut self, now: Time, port: u32, bytes: u32) -> bool {
+    /// Whether the link of a port loses a packet of so many `bytes`. A packet `is_exposed` to the
+    /// faults of the whole fabric once, on its last link.
+    pub(super) fn loses(&mut self, now: Time, port: u32, bytes: u32, is_exposed: bool) -> bool {
         let port = &self.ports[port as usize];
-        port.outage.contains(&now)
-            || port.longest.is_some_and(|longest| bytes > longest)
-            || (port.loss > 0.0 && self.random.f64() < port.loss)
+        let phase = match (self.spec.flap_every, now.checked_sub(port.outage.start)) {
+            (Some(period), Some(since)) => port.outage.start + since % time(period),
+            _ => now,
+        };
+        if is_exposed && self.random.f64() < self.spec.loss {
+            self.counts.random_drops += 1;
+        } else if port.outage.contains(&phase) {
+            self.counts.outage_drops += 1;
+        } else if port.longest.is_none_or(|longest| bytes <= longest) {
+            let is_lost = port.loss > 0.0 && self.random.f64() < port.loss;
+            self.counts.random_drops += u64::from(is_lost);
+            return is_lost;
+        }
+        true
+    }
+
+    /// May corrupt a packet or hold it back. Returns for how long, or `None` if it is lost.
+    pub(super) fn disturb(&mut self, key: u32) -> Option<Time> {
+        // A fault that is off draws no number, and so changes no other choice of a seed.
+        let mut strikes = |share: f64| share > 0.0 && self.random.f64() < share;
+        let (is_corrupted, is_held) =
+            (strikes(self.spec.corruption), strikes(self.spec.reordering));
+        if is_corrupted {
+            self.counts.corruptions += 1;
+            self.corrupter?(&mut self.packets[key as usize].packet.cargo, self.random.u32(..));
+        }
+        self.counts.reorderings += u64::from(is_held);
+        Some(if is_held { self.random.u64(..=time(self.spec.reorder_delay)) } else { 0 })
     }
 
     /// A port has sent `payload`. A stall goes by that and not by the clock, so that it meets a

@@ -21,7 +21,7 @@ impl<T> Fabric<T> {
             || (0..).zip(&self.ports).filter(|&(port, _)| !self.is_host(port)).map(|both| both.1);
         figures.queue_bytes_mean = ports().map(|port| port.mean_depth(elapsed)).reduce(f64::max);
         figures.queue_bytes_max = ports().map(|port| port.deepest).max();
-        let Counts { marks, trims, drops, pauses } = self.counts;
+        let Counts { marks, trims, drops, pauses, .. } = self.counts;
         (figures.marks, figures.trims, figures.drops, figures.pauses) =
             (marks, trims, Some(drops), Some(pauses));
 

@@ -96,6 +96,11 @@ pub(crate) struct Counts {
     pub(crate) trims: u64,
     pub(crate) drops: u64,
     pub(crate) pauses: u64,
+    /// Among the drops: those at random, and those on a link that was down.
+    pub(crate) random_drops: u64,
+    pub(crate) outage_drops: u64,
+    pub(crate) corruptions: u64,
+    pub(crate) reorderings: u64,
 }
 
 #[derive(Debug)]
@@ -132,6 +137,9 @@ pub(crate) struct Fabric<T> {
     shapers: FxHashMap<(u32, u32, u16), Time>,
     salt: u64,
     random: fastrand::Rng,
+    /// Damages a packet, given a random number. Without it a corrupted packet is dropped, as its
+    /// receiver would drop it.
+    pub(crate) corrupter: Option<fn(&mut T, u32)>,
     pub(crate) counts: Counts,
     /// The deepest switch queue since the last sample.
     recent_depth: u64,
@@ -177,6 +185,7 @@ impl<T> Fabric<T> {
             shapers: FxHashMap::default(),
             salt: random.u64(..),
             random,
+            corrupter: None,
             counts: Counts::default(),
             recent_depth: 0,
         }
@@ -352,10 +361,14 @@ impl<T> Fabric<T> {
             (&self.ports[index as usize], &mut self.packets[key as usize]);
         *hops -= 1;
         let mut arrival = port.busy_until + self.delay;
-        let is_unlucky = *hops == 0 && self.origin.is_some() && self.random.f64() < self.spec.loss;
+        let is_exposed = *hops == 0 && self.origin.is_some();
         let Packet { source, destination, source_port, bytes, .. } = *packet;
-        if is_unlucky || self.loses(now, index, bytes) {
+        if self.loses(now, index, bytes, is_exposed) {
             return self.drop(key);
+        }
+        if is_exposed {
+            let Some(delay) = self.disturb(key) else { return self.drop(key) };
+            arrival += delay;
         }
         // As in a cloud's hypervisor, each 5-tuple has a shaper with a buffer of its own.
         if let Some(rate) = self.spec.flow_rate.filter(|_| is_host) {

@@ -54,6 +54,9 @@ pub(crate) struct Spec {
     pub(crate) priority: Option<bool>,
     pub(crate) flow_rate: Option<u64>,
     pub(crate) loss: f64,
+    pub(crate) corruption: f64,
+    pub(crate) reordering: f64,
+    pub(crate) reorder_delay: Duration,
     pub(crate) slow_links: u32,
     pub(crate) slow_rate: Option<u64>,
     pub(crate) slow_host: Option<u32>,
@@ -67,6 +70,7 @@ pub(crate) struct Spec {
     pub(crate) failed_links: u32,
     pub(crate) fail_at: Duration,
     pub(crate) repair_at: Option<Duration>,
+    pub(crate) flap_every: Option<Duration>,
 }
 
 impl Spec {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::frame::{self, Frame};
 use super::network::{Network, interface_index};
 use super::wire::Wire;
-use crate::fabric::{self, Counts, Fabric, News, Packet, Time};
+use crate::fabric::{self, Fabric, News, Packet, Time};
 use crate::real::{Clock, Failure};
 use crate::results::Trace;
 use crate::results::figures::Seen;
@@ -33,6 +33,7 @@ const BATCH: usize = 1024;
 
 /// What a fabric has done since its start, and how well it has kept time.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub struct Tally {
@@ -41,6 +42,14 @@ pub struct Tally {
     pub trims: u64,
     pub drops: u64,
     pub pauses: u64,
+    /// The drops that `loss` and `link_loss` have caused.
+    pub random_drops: u64,
+    /// The drops on links that were down.
+    pub outage_drops: u64,
+    /// Frames in which a bit was flipped.
+    pub corruptions: u64,
+    /// Frames that were held back, for others to overtake.
+    pub reorderings: u64,
     /// The share of the time for which a frame was over half a round trip late.
     pub late_share: f64,
     /// Frames that were lost outside the model, because a ring or a socket was full.
@@ -120,10 +129,12 @@ impl Switch {
             .map_err(Failure::to("open the switch's packet socket"))?;
         let (bell, rtt) =
             (wire.bell().map_err(Failure::to("share the switch's socket"))?, setup.longest_rtt());
+        let mut fabric = Fabric::new(&setup.fabric, &setup.switch_link(), &setup.endpoint.cc, seed);
+        fabric.corrupter = Some(Frame::corrupt);
         let state = Arc::new(Mutex::new(State {
             wire,
             hosts: network.hosts.keys().copied().collect(),
-            fabric: Fabric::new(&setup.fabric, &setup.switch_link(), &setup.endpoint.cc, seed),
+            fabric,
             clock: Clock { origin: Instant::now(), scale },
             now: 0,
             origin: Time::MAX,
@@ -274,10 +285,19 @@ impl State {
         self.record(None);
         self.capture.clone()?;
         self.tally.overflows += u64::from(self.wire.take_overflows());
-        let (Counts { marks, trims, drops, pauses }, late_share) =
-            (self.fabric.counts, self.late as f64 / elapsed.max(1) as f64);
-        let tally =
-            Tally { marks, trims, drops, pauses, late_share: late_share.min(1.0), ..self.tally };
+        let counts = self.fabric.counts;
+        let tally = Tally {
+            marks: counts.marks,
+            trims: counts.trims,
+            drops: counts.drops,
+            pauses: counts.pauses,
+            random_drops: counts.random_drops,
+            outage_drops: counts.outage_drops,
+            corruptions: counts.corruptions,
+            reorderings: counts.reorderings,
+            late_share: (self.late as f64 / elapsed.max(1) as f64).min(1.0),
+            ..self.tally
+        };
         Ok(Tally { valid: super::pace::complaint(&tally, None).is_none(), ..tally })
     }
 }

@@ -64,6 +64,9 @@ keys! { |v|
     "fabric.priority", "auto" => fabric.priority = v.optional(Value::flag)?,
     "fabric.flow_rate", "none" => fabric.flow_rate = v.optional(Value::rate)?,
     "fabric.loss", "0" => fabric.loss = v.share(0.5)?,
+    "fabric.corruption", "0" => fabric.corruption = v.share(0.5)?,
+    "fabric.reordering", "0" => fabric.reordering = v.share(1.0)?,
+    "fabric.reorder_delay", "10us" => fabric.reorder_delay = v.short_duration()?,
     "fabric.slow_links", "0" => fabric.slow_links = v.whole(0..=256)?,
     "fabric.slow_rate", "auto" => fabric.slow_rate = v.optional(Value::rate)?,
     "fabric.slow_host", "none" => fabric.slow_host = v.optional(|v| v.whole(0..=MAX_HOSTS - 1))?,
@@ -77,6 +80,7 @@ keys! { |v|
     "fabric.failed_links", "0" => fabric.failed_links = v.whole(0..=256)?,
     "fabric.fail_at", "0s" => fabric.fail_at = v.duration()?,
     "fabric.repair_at", "none" => fabric.repair_at = v.optional(Value::duration)?,
+    "fabric.flap_every", "none" => fabric.flap_every = v.optional(Value::duration)?,
     "workload.kind", "incast" => workload.kind = v.choice(&[
         ("incast", Kind::Incast),
         ("permutation", Kind::Permutation),

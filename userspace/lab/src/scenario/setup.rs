@@ -206,6 +206,14 @@ impl Setup {
                 &["fabric.repair_at", "fabric.fail_at"],
                 "fabric.repair_at must come after fabric.fail_at".to_owned(),
             )
+        } else if fabric
+            .flap_every
+            .is_some_and(|period| fabric.repair_at.is_none_or(|at| at - fabric.fail_at >= period))
+        {
+            (
+                &["fabric.flap_every", "fabric.repair_at", "fabric.fail_at"],
+                "links must be repaired before they fail again; set fabric.repair_at to less than fabric.flap_every after fabric.fail_at".to_owned(),
+            )
         } else if fabric.pfc && fabric.trimming {
             (
                 &["fabric.pfc", "fabric.trimming"],
