@@ -26,8 +26,12 @@ fn transfer_on(series: Option<&str>) {
     let (switch, host) = network_with_mtu(JUMBO);
     let transfers = [&EVERYWHERE[..], &[(JUMBO, "read 198.18.0.1", None)]].concat();
     let ports = (FIRST_PORT..).take(transfers.len());
-    let servers: Vec<_> =
-        ports.clone().map(|port| serve(&host, &format!("--link udp --port {port}"))).collect();
+    let serve = |(port, &(.., mode)): (u16, &Transfer)| {
+        // In generic mode, the program leaves what a UDP socket sent to our own socket.
+        let link = if mode == Some("generic") { "xdp" } else { "udp" };
+        serve(&host, &format!("--link {link} --port {port}"))
+    };
+    let servers: Vec<_> = ports.clone().zip(&transfers).map(serve).collect();
     let commands = ports.zip(&transfers).map(|(port, (mtu, arguments, _))| {
         format!(
             "ip link set eth0 mtu {mtu} && anyrdma perf {arguments} --port {port} --lat --size 20K --seconds 0.05 --verify --json"
