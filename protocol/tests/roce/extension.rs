@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyrdma_protocol::congestion::Registry;
 use anyrdma_protocol::roce::{Error, Failure, Status, Verb, limits};
-use anyrdma_protocol::wire::roce::{Operation, Position, Service};
+use anyrdma_protocol::wire::roce::{Operation, Position, Reth, Service};
 
 use crate::host::{Buffer, Options, SEND, write};
 use crate::network::{LATENCY, Network, Sent, Side, offset, psn};
@@ -282,5 +282,17 @@ fn early_packets_have_a_limit_and_a_closed_connection_gives_its_share_back() {
             round * (20_000 - u64::from(limits::EARLY_PACKETS))
         );
         queue_pairs.into_iter().for_each(|qpn| net.b.device.destroy_qp(qpn).unwrap());
+    }
+}
+
+#[test]
+fn a_response_that_nobody_has_asked_for_is_not_resent_for_ever() {
+    for cc in ["swift", "eqds"] {
+        let mut net = agreed(&Options::extended(cc, "spray"));
+        let place = net.b.buffer(8).at(0);
+        let read = Operation::ReadRequest(Reth { address: place.address, key: place.key, len: 8 });
+        net.forge(Side::A, Service::Rc, psn(0), read, 0);
+        net.run();
+        assert!((2..=34).contains(&net.log.iter().filter(|sent| is_data(sent)).count()), "{cc}");
     }
 }

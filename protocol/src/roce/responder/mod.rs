@@ -280,6 +280,7 @@ impl Responder {
             if !outflow.ledger.has_arrived(sequence) {
                 outflow.ledger.recall(sequence);
             }
+            outflow.fruitless_probes = 0;
             return outflow.ledger.probe();
         }
         let index = self.fetches.partition_point(|fetch| fetch.end <= sequence);

@@ -15,6 +15,10 @@ use crate::roce::{Failure, Outlet, Transmit};
 use crate::wire::extension::Report;
 use crate::wire::roce::{Aeth, Mtu, Operation, Position, Syndrome};
 
+/// A responder has no retry count, and a requester ignores a response that it has not asked for.
+/// So after this many probes without progress, it waits for the requester to ask again.
+const MAX_FRUITLESS_PROBES: u8 = 32;
+
 #[derive(Debug)]
 pub(in crate::roce) struct Outflow {
     pub(in crate::roce) ledger: Ledger,
@@ -25,6 +29,7 @@ pub(in crate::roce) struct Outflow {
     paced_until: Option<Instant>,
     /// Packets sent since the last one that asked for a report.
     unanswered_run: u32,
+    pub(super) fruitless_probes: u8,
 }
 
 impl Outflow {
@@ -91,12 +96,20 @@ impl Outflow {
 
     #[inline]
     pub(in crate::roce) fn poll_timeout(&self) -> Option<Instant> {
-        Instant::earliest(self.paced_until, self.ledger.poll_timeout())
+        Instant::earliest(self.paced_until, self.next_probe())
+    }
+
+    #[inline]
+    fn next_probe(&self) -> Option<Instant> {
+        self.ledger.poll_timeout().filter(|_| self.fruitless_probes < MAX_FRUITLESS_PROBES)
     }
 
     pub(in crate::roce) fn handle_timeout(&mut self, now: Instant) {
         self.paced_until.take_if(|end| *end <= now);
-        self.ledger.handle_timeout(now);
+        if self.next_probe().is_some_and(|due| due <= now) {
+            self.fruitless_probes += 1;
+            self.ledger.probe();
+        }
     }
 }
 
@@ -129,6 +142,7 @@ impl Responder {
             backlog,
             paced_until: None,
             unanswered_run,
+            fruitless_probes: 0,
         }));
     }
 
@@ -140,7 +154,10 @@ impl Responder {
         }
         self.reported = self.reported.max(Some(end));
         if let Some(outflow) = &mut self.outflow {
-            outflow.ledger.on_report(now, end, report.early().map(|ahead| end + ahead), report);
+            let early = report.early().map(|ahead| end + ahead);
+            if outflow.ledger.on_report(now, end, early, report) {
+                outflow.fruitless_probes = 0;
+            }
             outflow.retire(now, end);
         }
     }
