@@ -7,23 +7,29 @@ use std::time::Duration;
 use crate::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_LINE: u64 = 4096;
+const MAX_LINE: usize = 4096;
 
 /// Sends a line and reads one, byte by byte so as to leave the rest of the stream alone.
 pub(crate) fn swap_lines(stream: &TcpStream, line: &str) -> Result<String> {
-    patiently(stream, |mut stream| {
+    let answer = patiently(stream, |mut stream| {
         stream.write_all(format!("{line}\n").as_bytes())?;
-        let (mut answer, mut limited, mut byte) = (Vec::new(), stream.take(MAX_LINE), [0]);
+        let (mut answer, mut byte) = (Vec::new(), [0]);
         let start = std::time::Instant::now();
-        while byte != *b"\n" {
+        while byte != *b"\n" && answer.len() < MAX_LINE {
             if start.elapsed() > 2 * TIMEOUT {
                 return Err(io::ErrorKind::TimedOut.into());
             }
-            limited.read_exact(&mut byte)?;
+            stream.read_exact(&mut byte)?;
             answer.extend(byte);
         }
         Ok(String::from_utf8_lossy(&answer).into_owned())
-    })
+    })?;
+    if !answer.ends_with('\n') {
+        return Err(Error::Handshake(format!(
+            "the peer sent a line of over {MAX_LINE} bytes; check that it is the right program"
+        )));
+    }
+    Ok(answer)
 }
 
 /// Runs `talk` with timeouts of our own, and explains a failure.
@@ -52,4 +58,23 @@ pub(crate) fn patiently<T>(
             "the peer {what} during the handshake; its own messages should say why"
         ))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_line_past_the_limit_is_refused_as_such() {
+        let answer_to = |len| {
+            let (ours, mut theirs) = UnixStream::pair().unwrap();
+            writeln!(theirs, "{}", "x".repeat(len - 1)).unwrap();
+            swap_lines(&OwnedFd::from(ours).into(), "hello")
+        };
+        assert_eq!(answer_to(MAX_LINE).unwrap().len(), MAX_LINE);
+        assert!(answer_to(MAX_LINE + 1).unwrap_err().to_string().contains("over 4096 bytes"));
+    }
 }
