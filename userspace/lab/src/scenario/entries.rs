@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use anyrdma_protocol::text;
 use toml::de::{DeTable, DeValue};
 
 use super::Mistake;
@@ -41,7 +40,8 @@ pub(crate) struct Entries {
 
 struct Reader<'a> {
     file: &'a str,
-    text: &'a str,
+    /// Where lines end. Counting them anew for each key would take minutes in a long file.
+    ends: Vec<usize>,
 }
 
 impl Entries {
@@ -49,7 +49,8 @@ impl Entries {
         // A page that it was copied from may have had no-break spaces.
         let text = text.replace('\u{A0}', " ");
         let text = &String::from_iter(text.split_inclusive('\n').map(quote_bare_value));
-        let (reader, mut entries) = (Reader { file, text }, Self::default());
+        let ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        let (reader, mut entries) = (Reader { file, ends }, Self::default());
         let table = DeTable::parse(text).map_err(|error| {
             let problem = format!(
                 "{}; write each key as key = \"value\", with straight quotes",
@@ -87,7 +88,7 @@ impl Entries {
 
 impl Reader<'_> {
     fn origin(&self, offset: usize) -> String {
-        format!("{}: line {}", self.file, text::line_at(self.text, offset))
+        format!("{}: line {}", self.file, 1 + self.ends.partition_point(|&end| end < offset))
     }
 
     fn flatten(
@@ -157,5 +158,21 @@ fn quote_bare_value(line: &str) -> Cow<'_, str> {
             format!("{key}= \"{value}\" {rest}").into()
         }
         _ => line.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_full_of_variants_is_read_quickly_and_with_their_lines() {
+        let start = Instant::now();
+        let Entries { variants, .. } =
+            Entries::parse("f", &"[[variant]]\n".repeat(87_000)).unwrap();
+        assert_eq!([&variants[0].0, &variants[86_999].0], ["f: line 1", "f: line 87000"]);
+        assert!(start.elapsed() < Duration::from_secs(20));
     }
 }
