@@ -127,6 +127,10 @@ fn a_damaged_packet_fails_its_icrc_and_a_cut_one_is_not_judged() {
 
 #[test]
 fn a_file_that_is_no_whole_capture_is_explained() {
+    let mut crowded = PcapNgWriter::new(Vec::new()).unwrap();
+    for _ in 0..=4096 {
+        crowded.write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0)).unwrap();
+    }
     for (input, advice, lines) in [
         (&b""[..], "empty", 0),
         (b"hello, world", "not a pcap or pcapng file", 0),
@@ -135,6 +139,7 @@ fn a_file_that_is_no_whole_capture_is_explained() {
         (&CAPTURE[..1500], "cut short after frame 1", 1),
         (&pcapng()[..1500], "cut short after frame 1", 1),
         (&pcap(DataLink::USB_LINUX, Endianness::Little, <[u8]>::to_vec), "link type", 0),
+        (&crowded.into_inner(), "over 4096 interfaces", 0),
     ] {
         let outcome = run("decode FILE", &[], input);
         assert!(outcome.stderr.contains(advice), "{}", outcome.stderr);

@@ -8,6 +8,9 @@ use pcap_file::DataLink;
 use pcap_file::pcap::PcapReader;
 use pcap_file::pcapng::{Block, PcapNgReader};
 
+/// The reader keeps each one's description until its section ends.
+const MAX_INTERFACES: usize = 4096;
+
 /// A captured frame that holds a UDP datagram.
 pub(super) struct Frame<'a> {
     /// Its place in the file, from 1, as Wireshark counts.
@@ -40,6 +43,11 @@ pub(super) fn read(
             let mut reader = PcapNgReader::new(input).ok().context(bad_header)?;
             while let Some(block) = reader.next_block() {
                 let Ok((block, state)) = block else { return take(None).map(|()| 0) };
+                if state.interfaces().len() > MAX_INTERFACES {
+                    bail!(
+                        "it has over {MAX_INTERFACES} interfaces, which is the limit; capture on fewer"
+                    );
+                }
                 let (interface, bytes, wire_len) = match &block {
                     Block::EnhancedPacket(packet) => {
                         (packet.interface_id, &packet.data, packet.original_len)
