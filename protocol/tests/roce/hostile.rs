@@ -15,7 +15,7 @@ use crate::host::{Buffer, DOMAIN, Options, Q_KEY, SEND, add, write};
 use crate::network::{Network, Side, psn};
 
 /// A packet whose fields are mostly near those that would be accepted.
-fn nonsense(random: &mut Rng, service: Service, keys: [Key; 3]) -> (Operation, usize) {
+pub(crate) fn nonsense(random: &mut Rng, service: Service, keys: [Key; 3]) -> (Operation, usize) {
     let lens = [0, 1, 8, 255, 256, 256, 256, 257, 512, 1000, 1001, 1 << 31, u32::MAX];
     let address = Buffer::BASE.wrapping_add(
         random.choice([0, 0, 0, 4, 256, 992, 1000, u64::MAX, !Buffer::BASE]).unwrap(),

@@ -7,6 +7,7 @@ mod extension;
 mod host;
 mod hostile;
 mod lanes;
+mod mixes;
 mod model;
 mod network;
 mod reliable;

@@ -8,13 +8,12 @@ use std::time::Duration;
 use anyrdma_protocol::memory::{Atomic, Segment};
 use anyrdma_protocol::roce::*;
 use anyrdma_protocol::wire::roce::{Mtu, Psn, RnrDelay};
-use proptest::prelude::*;
 
 use crate::host::{Buffer, DOMAIN, Host, Options};
-use crate::network::{Faults, Network, Side};
+use crate::network::{Faults, Network, Sent, Side};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+pub(crate) enum Kind {
     Send,
     Write,
     Read,
@@ -23,133 +22,39 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Op {
-    kind: Kind,
-    len: u32,
+pub(crate) struct Op {
+    pub(crate) kind: Kind,
+    pub(crate) len: u32,
     /// Where in the peer's arena. The range is small, so that operations overlap.
-    place: u32,
-    operand: u64,
-    immediate: Option<u32>,
-    pieces: u32,
-    inline: bool,
-    flags: Flags,
+    pub(crate) place: u32,
+    pub(crate) operand: u64,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) pieces: u32,
+    pub(crate) inline: bool,
+    pub(crate) flags: Flags,
 }
 
 #[derive(Clone, Debug)]
-struct Case {
-    mtu: Mtu,
-    programs: [Vec<Op>; 2],
-    first_psns: [u32; 2],
-    faults: Faults,
-    cc: &'static str,
-    paths: &'static str,
-    chunk: u16,
+pub(crate) struct Case {
+    pub(crate) mtu: Mtu,
+    pub(crate) programs: [Vec<Op>; 2],
+    pub(crate) first_psns: [u32; 2],
+    pub(crate) faults: Faults,
+    pub(crate) cc: &'static str,
+    pub(crate) paths: &'static str,
+    pub(crate) chunk: u16,
     /// By side.
-    extension: [bool; 2],
-    depth: u32,
-    max_reads: u8,
-    shared_receives: bool,
+    pub(crate) extension: [bool; 2],
+    pub(crate) depth: u32,
+    pub(crate) max_reads: u8,
+    pub(crate) shared_receives: bool,
     /// The chance per step that a missing receive gets posted. Less than 1 brings RNR NAKs.
-    eagerness: f64,
-    ipv6: bool,
-    seed: u64,
+    pub(crate) eagerness: f64,
+    pub(crate) ipv6: bool,
+    pub(crate) seed: u64,
 }
 
-const PLACES: u32 = 10_000;
-
-fn op(mtu: u32, large: Range<u32>) -> impl Strategy<Value = Op> {
-    let kind = prop_oneof![
-        2 => Just(Kind::Send),
-        2 => Just(Kind::Write),
-        2 => Just(Kind::Read),
-        1 => Just(Kind::FetchAdd),
-        1 => any::<bool>().prop_map(|hits| Kind::CompareSwap { hits }),
-    ];
-    let edges = vec![0, 1, mtu - 1, mtu, mtu + 1, 2 * mtu, 64 * mtu, 64 * mtu + 1];
-    let len = prop_oneof![3 => prop::sample::select(edges), 2 => 0..4 * mtu, 1 => large];
-    (kind, len, 0..PLACES, any::<(u64, Option<u32>, bool)>(), 1..=4u32, 0..8u8).prop_map(
-        |(kind, len, place, (operand, immediate, inline), pieces, flags)| {
-            let is_atomic = matches!(kind, Kind::FetchAdd | Kind::CompareSwap { .. });
-            let (len, place) = if is_atomic { (8, place % 64 / 8 * 8) } else { (len, place) };
-            Op {
-                kind,
-                len,
-                place,
-                operand,
-                immediate,
-                pieces,
-                inline,
-                flags: Flags::from_bits_truncate(flags),
-            }
-        },
-    )
-}
-
-fn case(ops: Range<usize>, large: Range<u32>, worst: f64) -> impl Strategy<Value = Case> {
-    let chance = || prop_oneof![Just(0.0), 0.0..worst / 10.0, 0.0..worst];
-    let faults = [chance(), chance(), chance(), chance(), chance(), chance()].prop_map(
-        |[loss, duplication, reordering, corruption, marking, trimming]| Faults {
-            loss,
-            duplication,
-            reordering,
-            corruption,
-            marking,
-            trimming,
-        },
-    );
-    let first_psn = || prop_oneof![0xFF_FF00..=0xFF_FFFFu32, 0..=0xFF_FFFFu32];
-    let standard = [
-        "swift",
-        "swift:delay=0us,range=0us,min_window=0.2",
-        "none:window=1",
-        "none:window=48",
-        "dcqcn",
-    ];
-    let extended = [&standard[..], &["eqds", "eqds:speculative=0", "nscc", "ldcp"]].concat();
-    let cc = prop_oneof![
-        1 => (prop::sample::select(standard.to_vec()), any::<bool>().prop_map(|at_a| [at_a, false])),
-        2 => (prop::sample::select(extended), Just([true; 2])),
-    ];
-    let cc = (cc, prop::sample::select(vec!["single", "spray", "two-choice", "reps"]));
-    let settings = (
-        cc,
-        prop_oneof![1..4u32, Just(64)],
-        prop_oneof![1..4u8, Just(16)],
-        prop_oneof![Just(1.0), Just(0.02)],
-        prop_oneof![Just(1), 2..=64u16],
-    );
-    let rest = ([first_psn(), first_psn()], faults, settings, any::<(bool, bool, u64)>());
-    let programs = (8..=12u32).prop_flat_map(move |bits| {
-        let program = || prop::collection::vec(op(1 << bits, large.clone()), ops.clone());
-        (Just(Mtu::new(1 << bits).unwrap()), [program(), program()])
-    });
-    (programs, rest).prop_map(
-        |(
-            (mtu, programs),
-            (
-                first_psns,
-                faults,
-                (((cc, extension), paths), depth, max_reads, eagerness, chunk),
-                (shared_receives, ipv6, seed),
-            ),
-        )| Case {
-            mtu,
-            programs,
-            first_psns,
-            faults,
-            chunk,
-            cc,
-            paths,
-            extension,
-            depth,
-            max_reads,
-            shared_receives,
-            eagerness,
-            ipv6,
-            seed,
-        },
-    )
-}
+pub(crate) const PLACES: u32 = 10_000;
 
 /// A message's buffer, cut into segments that lie in reverse order.
 struct Scattered {
@@ -341,8 +246,10 @@ fn act(
     }) {}
 }
 
-fn check(case: &Case) {
+/// Runs `case`, in which the packets that `drops` picks are lost too.
+pub(crate) fn check(case: &Case, drops: impl FnMut(&Sent) -> bool + 'static) {
     let mut net = Network::new(case.ipv6);
+    net.drop_when(drops);
     (net.faults, net.random) = (case.faults, fastrand::Rng::with_seed(case.seed));
     // The standard seven retries must be enough for 1% of every fault at once.
     let Faults { loss, duplication, reordering, corruption, trimming, .. } = case.faults;
@@ -407,23 +314,5 @@ fn check(case: &Case) {
             "bytes were placed twice, or not at all"
         );
         assert_eq!(there.ram.atomics, script.atomics);
-    }
-}
-
-proptest! {
-    #![proptest_config(crate::seeded())]
-
-    #[test]
-    fn mixed_operations_match_the_model(case in case(0..40, 0..100_000, 0.1)) {
-        check(&case);
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: crate::seeded().cases / 16, ..crate::seeded() })]
-
-    #[test]
-    fn messages_of_many_mib_match_the_model(case in case(4..10, 3 << 20..12 << 20, 0.02)) {
-        check(&case);
     }
 }

@@ -18,7 +18,7 @@ use crate::programs::cases;
 fn mutate(random: &mut fastrand::Rng, seen: &Seen) -> Option<Vec<u8>> {
     let envelope = envelope(seen.from, 1 - seen.from);
     let payload = pattern(
-        if seen.first_byte.is_some() { [2, 8, 16, 1024, 1028][random.usize(..5)] } else { 0 },
+        if seen.payload.is_empty() { 0 } else { [2, 8, 16, 1024, 1028][random.usize(..5)] },
         1,
     );
     let mut bytes = frame(&envelope, &seen.header, &payload);

@@ -33,7 +33,7 @@ pub(crate) struct Seen {
     pub(crate) from: usize,
     pub(crate) header: Header,
     pub(crate) path: u8,
-    pub(crate) first_byte: Option<u8>,
+    pub(crate) payload: Vec<u8>,
 }
 
 impl Seen {
@@ -92,7 +92,7 @@ pub(crate) struct Pair {
 
 struct Wire<'a> {
     ram: &'a Ram,
-    frames: Vec<(Header, u8, Option<u8>, Vec<u8>)>,
+    frames: Vec<(Header, u8, Vec<u8>, Vec<u8>)>,
 }
 
 impl Outlet for Wire<'_> {
@@ -104,7 +104,7 @@ impl Outlet for Wire<'_> {
         let (mut source, mut payload) = (packet.payload, vec![0; packet.payload.len()]);
         source.read(self.ram, &mut payload)?;
         let frame = frame(&packet.route.envelope, &packet.header, &payload);
-        self.frames.push((packet.header, packet.path.0, payload.first().copied(), frame));
+        self.frames.push((packet.header, packet.path.0, payload, frame));
         Ok(())
     }
 }
@@ -275,8 +275,8 @@ impl Net {
             host.device.poll_transmit(now, &mut host.regions, 32, &mut wire);
             host.device.poll_replies(now, &mut host.regions, &mut wire);
         }
-        for (header, path, first_byte, frame) in wire.frames {
-            let seen = Seen { tick: tick(), at: now, from: index, header, path, first_byte };
+        for (header, path, payload, frame) in wire.frames {
+            let seen = Seen { tick: tick(), at: now, from: index, header, path, payload };
             let to = u32::from_be_bytes(*frame[30..].first_chunk().unwrap()) as usize & 0xFF_FFFF;
             let free = &mut self.clocks[index].1;
             *free = now.max(*free) + GAP;

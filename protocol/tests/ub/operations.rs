@@ -156,7 +156,9 @@ fn payload_beyond_a_hole_goes_straight_into_memory() {
         let sink =
             if kind == 1 { net[B].receive(pair.jfr, 10_000) } else { net[to].area(&[0; 10_000]) };
         let first_byte = bytes[0];
-        net.hinder(None, move |seen| seen.from == from && seen.first_byte == Some(first_byte));
+        net.hinder(None, move |seen| {
+            seen.from == from && seen.payload.first() == Some(&first_byte)
+        });
         net.post(
             pair,
             [[write(1, source, sink), send(1, source, pair.theirs), read(1, sink, source)][kind]],

@@ -140,7 +140,7 @@ impl Step {
             Verb::Send(..) => {
                 seen.header.rtph().is_some()
                     && seen.request().is_some_and(|it| it.opcode.is_send())
-                    && seen.first_byte == Some(id as u8)
+                    && seen.payload.first() == Some(&(id as u8))
             }
             _ => seen.is_for(self.remote),
         };
@@ -193,8 +193,9 @@ fn hostile_network(random: &mut Rng) -> Net {
     net
 }
 
-/// Runs and checks the program of one seed, and returns its requests.
-fn play(seed: u64) -> Vec<(Mode, Job)> {
+/// Runs and checks the program of one seed, and returns its requests. Before each, `steer` may
+/// change the course of chance.
+pub(crate) fn play(seed: u64, mut steer: impl FnMut(&mut Rng)) -> Vec<(Mode, Job)> {
     let mut random = Rng::with_seed(seed);
     let mut net = hostile_network(&mut random);
     let mut pairs = Vec::new();
@@ -208,6 +209,7 @@ fn play(seed: u64) -> Vec<(Mode, Job)> {
     let (mut steps, mut owed, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
     let (count, laziness) = (random.u8(1..=60), random.usize(1..=8));
     for id in 1..=count {
+        steer(&mut random);
         let pair = pairs[random.usize(..pairs.len())];
         let step = invent(&mut net, &mut random, id, pair);
         net.post(step.pair, [step.job]);
@@ -244,8 +246,8 @@ pub(crate) fn cases(usual: u64) -> u64 {
 fn random_programs_keep_to_every_rule() {
     let mut combinations = BTreeSet::new();
     for seed in 0..cases(1000) {
-        let jobs =
-            std::panic::catch_unwind(|| play(seed)).unwrap_or_else(|_| panic!("with seed {seed}"));
+        let jobs = std::panic::catch_unwind(|| play(seed, |_| {}))
+            .unwrap_or_else(|_| panic!("with seed {seed}"));
         let axes = |(mode, job): &(Mode, Job)| {
             (*mode as u8, job.order, (job.flags - Flags::SIGNALLED).bits())
         };
