@@ -5,6 +5,9 @@ SOFT_ROCE ?= 1
 PREFIX ?= /usr/local
 # The directory of a crate that adds congestion algorithms or path policies.
 PLUGIN ?=
+# How long `make fuzz` runs each target, and which. No names mean all.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?=
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST := cargo test --locked --workspace --no-fail-fast $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
@@ -14,7 +17,7 @@ GUEST := target/rxe-guest/initrd
 OLD_GUEST := target/rxe-guest/6.1/initrd
 PROMTOOL := target/promtool
 
-.PHONY: build install dist demo libraries test test-long test-dist test-captures test-setup lint ebpf bench
+.PHONY: build install dist demo libraries test test-long test-dist test-captures test-setup lint fuzz ebpf bench
 .NOTPARALLEL:
 
 build:
@@ -79,9 +82,15 @@ lint:
 	scripts/packages build test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --lib --no-deps
 	shellcheck $(SCRIPTS)
 	scripts/ebpf check
+
+fuzz:
+	scripts/packages build
+	scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 ebpf:
 	scripts/ebpf update

@@ -73,7 +73,7 @@ impl Header {
 }
 
 /// The ordinal keeps an earlier operation that is still in the ring from passing for this one.
-fn digest(ordinal: u64, fields: &[u8], payload: &[u8]) -> u64 {
+pub(super) fn digest(ordinal: u64, fields: &[u8], payload: &[u8]) -> u64 {
     XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot_with_seed(ordinal, fields), payload)
 }
 

@@ -1,0 +1,195 @@
+//! A ring of the `shm` link, in memory that a third party scribbles on between any two accesses.
+//!
+//! Left alone, it gives out what went in. Whatever happens, neither end reaches outside the ring,
+//! and once the scribbling stops the ring works again.
+
+#![no_main]
+
+#[allow(dead_code)]
+#[path = "../../../userspace/anyrdma/src/link/shm/layout.rs"]
+mod layout;
+#[path = "../../../userspace/anyrdma/src/link/shm/ring.rs"]
+mod ring;
+#[path = "../../../userspace/anyrdma/src/link/shm/stores.rs"]
+mod stores;
+
+use std::collections::VecDeque;
+
+use anyrdma_fuzz::Input;
+use layout::{FRONT, Layout, Ring, Seat};
+use link::MAX_FRAME;
+use memory::SharedMemory;
+use ring::{Damage, Reader, Record, Writer};
+
+const RING: Ring = Ring { head: 0, tail: 128, bytes: 256, size: 1 << 14 };
+
+/// The ring's code finds these three modules here, in place of the library's.
+mod link {
+    pub(crate) const MAX_FRAME: usize = 4096 + 200;
+}
+
+mod engine {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    thread_local!(static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+
+    /// Every store seems slow, so that a writer soon streams.
+    pub(crate) fn now() -> Duration {
+        NOW.replace(NOW.get() + Duration::from_micros(10))
+    }
+}
+
+mod memory {
+    use std::cell::RefCell;
+    use std::collections::VecDeque;
+
+    use crate::RING;
+
+    pub(crate) struct SharedMemory {
+        bytes: RefCell<Vec<u8>>,
+        /// What the third party does before each of the next accesses.
+        pub(crate) scribbles: RefCell<VecDeque<Option<(usize, u64)>>>,
+    }
+
+    impl SharedMemory {
+        pub(crate) fn new() -> Self {
+            Self { bytes: vec![0; RING.bytes + RING.size].into(), scribbles: RefCell::default() }
+        }
+
+        fn access(&self, offset: usize, len: usize, access: impl FnOnce(&mut [u8])) {
+            assert!(offset >= RING.bytes || (len == 8 && [RING.head, RING.tail].contains(&offset)));
+            let mut bytes = self.bytes.borrow_mut();
+            if let Some(Some((word, value))) = self.scribbles.borrow_mut().pop_front() {
+                bytes[word..][..8].copy_from_slice(&value.to_le_bytes());
+            }
+            access(&mut bytes[offset..][..len]);
+        }
+
+        pub(crate) fn read(&self, offset: usize, out: &mut [u8]) {
+            self.access(offset, out.len(), |bytes| out.copy_from_slice(bytes));
+        }
+
+        pub(crate) fn write(&self, offset: usize, new: &[u8]) {
+            self.access(offset, new.len(), |bytes| bytes.copy_from_slice(new));
+        }
+
+        pub(crate) fn load(&self, offset: usize) -> u64 {
+            assert!(offset.is_multiple_of(8));
+            let mut word = [0; 8];
+            self.read(offset, &mut word);
+            u64::from_le_bytes(word)
+        }
+
+        pub(crate) fn store(&self, offset: usize, value: u64) {
+            self.write(offset, &value.to_le_bytes());
+        }
+
+        pub(crate) fn stream(&self, offset: usize, lines: &[u8]) {
+            assert!(!lines.is_empty() && (offset | lines.len()).is_multiple_of(64));
+            self.write(offset, lines);
+        }
+
+        pub(crate) fn end_streams(&self) {}
+
+        pub(crate) fn prefetch(&self, offset: usize) {
+            assert!((RING.bytes..RING.bytes + RING.size).contains(&offset));
+        }
+    }
+}
+
+struct Rig {
+    memory: SharedMemory,
+    writer: Writer,
+    reader: Reader,
+    record: Box<Record>,
+    /// Each frame's length and filling, unless there has been a scribble.
+    expected: Option<VecDeque<(usize, u8)>>,
+    unpublished: Vec<(usize, u8)>,
+}
+
+impl Rig {
+    fn push(&mut self, len: usize, filling: u8) {
+        if !self.writer.has_room() {
+            self.writer.look_for_room(&self.memory);
+        }
+        if self.writer.fits(len) {
+            self.record.frame(len).fill(filling);
+            self.writer.push(&self.memory, &mut self.record, len);
+            self.unpublished.push((len, filling));
+        }
+    }
+
+    fn publish(&mut self) {
+        self.writer.publish(&self.memory);
+        assert_eq!(self.writer.unpublished(), 0);
+        let frames = std::mem::take(&mut self.unpublished);
+        self.expected.iter_mut().for_each(|expected| expected.extend(&frames));
+    }
+
+    /// Returns whether it took anything.
+    fn receive(&mut self) -> bool {
+        self.reader.look(&self.memory);
+        let outcome = self.reader.pop(&self.memory, &mut self.record);
+        if let Some(expected) = &mut self.expected {
+            let frame = expected.pop_front().map(|(len, filling)| vec![filling; len]);
+            assert!(outcome == Ok::<_, Damage>(frame.as_deref()));
+        }
+        self.reader.release(&self.memory);
+        outcome != Ok(None)
+    }
+
+    fn drain(&mut self) {
+        assert!((0..=RING.size / 64 + 1).any(|_| !self.receive()), "the ring never empties");
+    }
+
+    fn scribble(&mut self, input: &mut Input<'_>) {
+        let near = self.memory.load(input.pick(&[RING.head, RING.tail]));
+        let record = RING.bytes + (near as usize & (RING.size - 64));
+        let (word, number) = (input.pick(&[RING.head, RING.tail, record]), input.number());
+        let value = input.pick(&[number, near.wrapping_add(number), near.wrapping_sub(number)]);
+        let later = std::iter::repeat_n(None, input.below(6)).chain([Some((word, value))]);
+        self.memory.scribbles.borrow_mut().extend(later);
+        self.expected = None;
+    }
+}
+
+fn check_header(header: u64) {
+    let Ok(layout) = Layout::parse(header) else { return };
+    assert_eq!((layout.header(), Layout::fitting(layout.len() as u64)), (header, Some(layout)));
+    let last = Seat::all().last().unwrap();
+    let Ring { tail, bytes, size, .. } = layout.ring(last, last);
+    assert!(tail + 8 <= FRONT && bytes + size == layout.len());
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (input, memory) = (&mut Input::new(bytes), SharedMemory::new());
+    check_header(Layout::SMALLEST.header() ^ input.number().swap_bytes());
+    memory.store(RING.head, input.number() & !63);
+    let (reader, writer) = (Reader::start(&memory, RING), Writer::resume(&memory, RING));
+    let (record, expected) = (Record::new(), Some(VecDeque::new()));
+    let mut rig = Rig { memory, writer, reader, record, expected, unpublished: Vec::new() };
+    while !input.is_empty() {
+        match input.below(16) {
+            0..3 => rig.push(1 + input.below(MAX_FRAME), input.any()),
+            3 | 4 => rig.push(MAX_FRAME, input.any()),
+            5..8 => rig.publish(),
+            8..11 => _ = rig.receive(),
+            11 => rig.drain(),
+            12 => (rig.writer, rig.unpublished) = (Writer::resume(&rig.memory, RING), Vec::new()),
+            13 => {
+                rig.reader = Reader::start(&rig.memory, RING);
+                rig.expected.iter_mut().for_each(VecDeque::clear);
+            }
+            _ => rig.scribble(input),
+        }
+    }
+    rig.memory.scribbles.take();
+    rig.publish();
+    rig.drain();
+    rig.expected = Some(VecDeque::new());
+    assert!(rig.writer.look_for_room(&rig.memory));
+    rig.push(MAX_FRAME, 1);
+    rig.publish();
+    assert!(rig.receive());
+});
