@@ -193,10 +193,12 @@ fn steer_by_slot(socket: &Socket, port: u16) -> io::Result<()> {
     );
     let unless_zero_skip_two =
         libc::sock_filter { jf: 2, ..step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 0) };
-    let mut steps =
-        [load(0), unless_zero_skip_two, load(SLOT_BYTES.1), give, load(SLOT_BYTES.0), give];
-    let steps = &mut steps[if port == UB_PORT { 0 } else { 4 }..];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let steps = [load(0), unless_zero_skip_two, load(SLOT_BYTES.1), give, load(SLOT_BYTES.0), give];
+    let steps = &steps[if port == UB_PORT { 0 } else { 4 }..];
+    /// A `sock_fprog` whose padding has a value, so that valgrind does not report it to our users.
+    #[repr(C)]
+    struct Program(u16, [u8; size_of::<usize>() - 2], *const libc::sock_filter);
+    let program = Program(steps.len() as u16, [0; _], steps.as_ptr());
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
 }
 
