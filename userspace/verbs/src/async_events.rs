@@ -18,7 +18,7 @@ use crate::srq::Srq;
 
 /// An object that the program has not destroyed. Before it is, its entry in [`Targets`] and its
 /// events are removed, and the program acknowledges those that it has got.
-pub(crate) struct Live<T>(pub(crate) *const T);
+pub(crate) struct Live<T>(*const T);
 
 // SAFETY: other threads use only the parts of these objects that are made to be shared.
 unsafe impl<T> Send for Live<T> {}
@@ -37,11 +37,22 @@ pub(crate) struct Targets {
 }
 
 impl<T> Live<T> {
+    /// # Safety
+    /// The destruction of `object` must first remove this and all its copies, as the type says.
+    pub(crate) unsafe fn new(object: *const T) -> Self {
+        Self(object)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *const T {
+        self.0
+    }
+
     pub(crate) fn copy(&self) -> Self {
         Self(self.0)
     }
 
     pub(crate) fn get(&self) -> &T {
+        // SAFETY: the promise of `new`.
         unsafe { &*self.0 }
     }
 }

@@ -113,12 +113,14 @@ pub(crate) fn guard<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Result<T
     const PTHREAD_CANCEL_DISABLE: c_int = 1;
     let mut state = 0;
     // Cancelling a thread that holds the engine's lock would end the whole process.
+    // SAFETY: `state` is a local.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
     let outcome = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(failure)) => Err(report(name, failure)),
         Err(_) => Err(report(name, Failure::new(libc::EIO, "a bug in anyrdma; please report it"))),
     };
+    // SAFETY: as above. A cancellation may unwind from here, once the body has let go of its locks.
     unsafe { pthread_setcancelstate(state, &mut state) };
     outcome
 }
@@ -133,6 +135,7 @@ fn report(name: &str, Failure { errno, message }: Failure) -> c_int {
 }
 
 pub(crate) fn set_errno(errno: c_int) {
+    // SAFETY: each thread has an errno of its own.
     unsafe { *libc::__errno_location() = errno };
 }
 

@@ -161,6 +161,7 @@ pub(crate) fn open() -> Result<*mut ibv_context> {
     let device = Device::new(&context.nic.description);
     let open =
         Box::into_raw(Box::new(OpenDevice { c: c.into(), device, context: Arc::new(context) }));
+    // SAFETY: the box is new, and starts with the C struct.
     unsafe {
         let c = &raw mut (*open.cast::<verbs_context>()).context;
         (*c).device = &raw mut (*open).device.c;

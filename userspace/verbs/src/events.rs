@@ -111,11 +111,14 @@ pub(crate) fn wait(name: &str, attempt: impl Fn() -> Result<Poll<()>> + Copy) ->
     loop {
         match guard(name, attempt) {
             Ok(Poll::Ready(())) => return 0,
+            // SAFETY: this frame has nothing to drop if the thread is cancelled.
             Ok(Poll::Pending(..0)) => _ = unsafe { pause() },
             Ok(Poll::Pending(bell)) => {
+                // SAFETY: as above, and the buffer has the one byte.
                 let has_failed =
                     unsafe { recv(bell, [0_u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0;
                 // The queue may have been closed since the attempt, which the next one shows.
+                // SAFETY: each thread has an errno of its own.
                 let may_be_closed = unsafe { *libc::__errno_location() } == libc::EBADF;
                 if has_failed && (!may_be_closed || std::mem::replace(&mut has_lost_bell, true)) {
                     return -1;

@@ -6,7 +6,8 @@
 //! # Safety
 //! Every unsafe function has one contract, which is that of its man page: each pointer is null or
 //! names a live object of its type, and no object is destroyed while another call uses it. The
-//! unsafe blocks rely on that alone, unless they say otherwise.
+//! unsafe blocks in such a function rely on that alone, unless they say otherwise. One in a safe
+//! function has no contract to lean on, and so gives its own reason.
 //!
 //! # Locks
 //! The engine hands out events under its own lock. So never call it while holding the lock of an
@@ -23,13 +24,16 @@ mod cq;
 mod device;
 mod events;
 mod files;
+#[forbid(unsafe_code)]
 mod log;
 mod memory;
+#[forbid(unsafe_code)]
 mod names;
 mod nic;
 mod qp;
 mod query;
 mod recent;
+#[forbid(unsafe_code)]
 mod section;
 mod srq;
 mod unsupported;

@@ -55,6 +55,7 @@ impl Process {
     pub(crate) fn get() -> &'static Self {
         static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
         // This also lets only one thread in. A parent's is leaked, as its locks may be taken.
+        // SAFETY: it is null, or a box that was leaked below.
         without_forks(|| match unsafe { CURRENT.load(Ordering::Relaxed).as_ref() } {
             Some(process) if !process.origin.is_ancestor() => process,
             _ => {

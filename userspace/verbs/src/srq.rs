@@ -55,7 +55,8 @@ pub(crate) unsafe fn create_srq(
             unacknowledged,
             capacity,
         }));
-        lock(&domain.context.nic.targets).srqs.insert(id, Live(srq));
+        // SAFETY: `ibv_destroy_srq` removes it, and its events.
+        lock(&domain.context.nic.targets).srqs.insert(id, unsafe { Live::new(srq) });
         Ok(srq.cast())
     })
 }

@@ -87,7 +87,7 @@ impl Inbox {
         let mut queue = lock(&self.0);
         let waiting = queue
             .iter()
-            .flat_map(|old| old.extract(|notice| ptr::eq(notice.id.0, id)))
+            .flat_map(|old| old.extract(|notice| ptr::eq(notice.id.as_ptr(), id)))
             .collect::<Vec<_>>();
         *queue = to.map(|channel| Arc::clone(&channel.queue));
         if let Some(new) = &*queue {
@@ -101,19 +101,27 @@ impl Inbox {
 }
 
 impl Id {
+    /// Only for its own inbox.
+    fn live(&self) -> Live<Self> {
+        // SAFETY: `rdma_destroy_id` closes the inbox, which drops what waits there and takes no more.
+        unsafe { Live::new(self) }
+    }
+
     pub(super) fn announce(&self, event: u32, status: c_int) {
-        self.inbox.push(Live(self), News::Local(event, status));
+        self.inbox.push(self.live(), News::Local(event, status));
     }
 
     pub(super) fn sink(&self) -> Sink {
-        let (inbox, id) = (Arc::clone(&self.inbox), Live(self));
+        let (inbox, id) = (Arc::clone(&self.inbox), self.live());
         Box::new(move |event| inbox.push(id.copy(), News::Remote(event)))
     }
 
     /// Acknowledges the event that a synchronous call has left in the C struct.
     pub(super) fn release_event(&self) {
+        // SAFETY: see `Id::c`.
         let event = std::mem::take(unsafe { &mut (*self.c()).event });
         if !event.is_null() {
+            // SAFETY: only our own calls leave an event there, and it has just been taken out.
             unsafe { rdma_ack_cm_event(event) };
         }
     }

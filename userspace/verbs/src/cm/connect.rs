@@ -57,15 +57,14 @@ impl Id {
     }
 
     unsafe fn connect(&self, chosen: Option<&rdma_conn_param>) -> Result {
-        let (mut state, nic, c) = (self.state(), nic()?, unsafe { &*self.c() });
-        let (addresses, hosts) = state
-            .resolved
-            .filter(|_| c.route.num_paths > 0 && state.connection.is_none())
-            .ok_or_else(|| {
-                invalid("connect once, after rdma_resolve_addr and rdma_resolve_route")
-            })?;
+        let (mut state, nic, c) = (self.state(), nic()?, self.c());
+        let (paths, qp_type) = unsafe { ((*c).route.num_paths, (*c).qp_type) };
+        let (addresses, hosts) =
+            state.resolved.filter(|_| paths > 0 && state.connection.is_none()).ok_or_else(
+                || invalid("connect once, after rdma_resolve_addr and rdma_resolve_route"),
+            )?;
         let path = (!self.is_datagram()).then_some(Path {
-            service: service_of(c.qp_type)?,
+            service: service_of(qp_type)?,
             mtu: nic.description.interface.mtu,
             traffic_class: state.traffic_class,
             ack_timeout: state.ack_timeout.unwrap_or(ACK_TIMEOUT),
@@ -152,6 +151,7 @@ impl Id {
     }
 
     fn explain(&self, error: impl FnOnce(std::net::SocketAddr) -> Error) {
+        // SAFETY: see `Id::c`. The field has room for an address of any family.
         if let Ok(peer) =
             unsafe { super::sockaddr::read((&raw const (*self.c()).route.destination).cast()) }
         {
@@ -173,7 +173,10 @@ impl Id {
 
     /// Gives a request an identifier of its own. If that fails, the client is refused.
     fn admit(&self, request: Request) -> Result<Option<Box<Delivered>>> {
-        let (endpoint, listener) = (nic()?.raw()?.endpoint(), unsafe { &*self.c() });
+        let (endpoint, listener) = (nic()?.raw()?.endpoint(), self.c());
+        // SAFETY: see `Id::c`.
+        let (channel, context, ps) =
+            unsafe { ((*listener).channel, (*listener).context, (*listener).ps) };
         let refuse = || Connection::adopt(endpoint, &request, Box::new(drop)).map(drop);
         let (is_synchronous, is_ipv6_only) = {
             let state = self.state();
@@ -185,10 +188,12 @@ impl Id {
         if is_ipv6_only && request.addresses.server.is_ipv4() {
             return Ok(refuse().map(|()| None)?);
         }
-        let channel = if is_synchronous { std::ptr::null_mut() } else { listener.channel };
-        let c = unsafe { Id::create(channel, listener.context, listener.ps) }
-            .inspect_err(|_| drop(refuse()))?;
+        let channel = if is_synchronous { std::ptr::null_mut() } else { channel };
+        // SAFETY: a listener's channel outlives it.
+        let c = unsafe { Id::create(channel, context, ps) }.inspect_err(|_| drop(refuse()))?;
+        // SAFETY: it is new, and nobody else knows it yet.
         let child = unsafe { Id::from_c(c) }?;
+        // SAFETY: as above, and `child` is not used after this.
         child.take_request(&request).inspect_err(|_| unsafe {
             drop(refuse());
             rdma_destroy_id(c);
@@ -209,6 +214,7 @@ impl Id {
             Some(_) => IBV_QPT_UC,
             None => IBV_QPT_UD,
         };
+        // SAFETY: see `Id::c`.
         unsafe { (*self.c()).qp_type = qp_type };
         self.set_ends(&mut state, request.addresses, request.hosts, false)?;
         request.path.iter().for_each(|path| self.set_path(path.mtu, path.traffic_class));
@@ -232,6 +238,7 @@ impl Id {
                 Some(theirs),
             );
         }
+        // SAFETY: see `Id::c`.
         let (connection, has_qp) = (state.connection()?, !unsafe { (*self.c()).qp }.is_null());
         if has_qp {
             self.advance(&state, &READY).inspect_err(|_| {

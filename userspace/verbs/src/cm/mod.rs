@@ -98,10 +98,12 @@ fn device() -> Result<(*mut ibv_context, *mut ibv_pd)> {
         return Ok(device);
     }
     let context = device::open()?;
+    // SAFETY: the context has just been opened.
     Ok(*shared.device.insert((context, unsafe { ibv_alloc_pd(context) })))
 }
 
 fn nic() -> Result<&'static Nic> {
+    // SAFETY: that context is never closed.
     Ok(&unsafe { Context::from_c(device()?.0) }?.nic)
 }
 
@@ -138,7 +140,8 @@ impl Id {
         })))
     }
 
-    /// The C struct. The program reads it at any time, and keeps its own calls apart.
+    /// The C struct, which lives as long as `self`. The program reads it at any time, may set its
+    /// `context`, and keeps its own calls apart. So use single fields, and never borrow the whole.
     fn c(&self) -> *mut rdma_cm_id {
         self.c.get()
     }
@@ -148,18 +151,23 @@ impl Id {
     }
 
     fn space(&self) -> PortSpace {
+        // SAFETY: see `Id::c`.
         PortSpace(unsafe { (*self.c()).ps } as u16)
     }
 
     fn is_datagram(&self) -> bool {
+        // SAFETY: see `Id::c`.
         unsafe { (*self.c()).qp_type == IBV_QPT_UD }
     }
 
     fn attach_to_device(&self) -> Result {
-        let ((verbs, pd), c) = (device()?, unsafe { &mut *self.c() });
-        (c.verbs, c.port_num) = (verbs, 1);
-        if c.pd.is_null() {
-            c.pd = pd;
+        let ((verbs, pd), c) = (device()?, self.c());
+        // SAFETY: see `Id::c`.
+        unsafe {
+            ((*c).verbs, (*c).port_num) = (verbs, 1);
+            if (*c).pd.is_null() {
+                (*c).pd = pd;
+            }
         }
         Ok(())
     }

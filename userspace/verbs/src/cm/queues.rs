@@ -169,9 +169,9 @@ pub(crate) unsafe extern "C" fn rdma_create_srq_ex(
 }
 
 pub(crate) unsafe extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
-    if let Some(srq) =
-        unsafe { id.as_mut() }.map(|id| mem::take(&mut id.srq)).filter(|srq| !srq.is_null())
-    {
-        unsafe { ibv_destroy_srq(srq) };
+    unsafe {
+        if !id.is_null() && !(*id).srq.is_null() {
+            ibv_destroy_srq(mem::take(&mut (*id).srq));
+        }
     }
 }

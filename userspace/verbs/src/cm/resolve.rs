@@ -32,6 +32,7 @@ impl Id {
         if shares {
             (state.port, state.bound) = (None, Some(address));
         }
+        // SAFETY: see `Id::c`. The route is not read before this call has succeeded.
         let (description, route) = (&nic()?.description, unsafe { &mut (*self.c()).route });
         route.source =
             sockaddr::storage(state.bound.unwrap_or(address), description.interface.index);
@@ -58,6 +59,7 @@ impl Id {
         } else {
             [addresses.server, addresses.client]
         };
+        // SAFETY: see `Id::c`. The route is not read before this call has succeeded.
         let (scope, route) =
             (nic()?.description.interface.index, unsafe { &mut (*self.c()).route });
         [route.source, route.destination] = ends.map(|end| sockaddr::storage(end, scope));
@@ -70,6 +72,7 @@ impl Id {
     /// Fills in the path record, which Ethernet has only for the sake of programs.
     pub(super) fn set_path(&self, mtu: anyrdma::Mtu, traffic_class: u8) {
         const EXACTLY: u8 = 2;
+        // SAFETY: see `Id::c`. The route is not read before this call has succeeded.
         let route = unsafe { &mut (*self.c()).route };
         let record = ibv_sa_path_rec {
             dgid: route.dgid,
@@ -85,6 +88,7 @@ impl Id {
             packet_life_time: terms::ACK_TIMEOUT - 1,
             ..ibv_sa_path_rec::default()
         };
+        // SAFETY: the program learns of the record only below.
         unsafe { *self.path.get() = record };
         (route.path_rec, route.num_paths) = (self.path.get(), 1);
     }
@@ -205,13 +209,14 @@ pub(crate) unsafe extern "C-unwind" fn rdma_resolve_route(
 
 /// The port in network byte order, which both families have at the same place.
 fn port_of(address: &libc::sockaddr_storage) -> u16 {
+    // SAFETY: the storage is larger and as aligned, and both families keep the port there.
     unsafe { (*std::ptr::from_ref(address).cast::<libc::sockaddr_in>()).sin_port }
 }
 
 pub(crate) unsafe extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
-    unsafe { id.as_ref() }.map_or(0, |id| port_of(&id.route.source))
+    if id.is_null() { 0 } else { port_of(unsafe { &(*id).route.source }) }
 }
 
 pub(crate) unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
-    unsafe { id.as_ref() }.map_or(0, |id| port_of(&id.route.destination))
+    if id.is_null() { 0 } else { port_of(unsafe { &(*id).route.destination }) }
 }

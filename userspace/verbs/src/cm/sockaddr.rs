@@ -36,6 +36,7 @@ pub(super) fn storage(mut address: SocketAddr, scope: u32) -> libc::sockaddr_sto
         address.set_scope_id(scope);
     }
     let any = SocketAddrAny::from(address);
+    // SAFETY: zeros are a valid storage, which has room for any address.
     unsafe {
         let mut storage: libc::sockaddr_storage = std::mem::zeroed();
         (&raw mut storage).cast::<u8>().copy_from(any.as_ptr().cast(), any.addr_len() as usize);

@@ -107,6 +107,7 @@ impl Id {
 
     /// Takes the identifier's queue pair, if it has one, through these states.
     pub(super) fn advance(&self, state: &State, targets: &[u32]) -> Result {
+        // SAFETY: see `Id::c`.
         let qp = unsafe { (*self.c()).qp };
         for &target in targets.iter().filter(|_| !qp.is_null()) {
             let (attr, mask) = match target {
@@ -115,6 +116,7 @@ impl Id {
                 }
                 _ => self.attributes(state, target)?,
             };
+            // SAFETY: `rdma_destroy_qp` takes it out under the lock that `state` is borrowed from.
             unsafe { modify(qp, &attr, mask) }?;
         }
         Ok(())

@@ -116,7 +116,8 @@ unsafe fn create(c_context: *mut ibv_context, attr: &ibv_cq_init_attr_ex) -> Res
             channel,
             cursor: extended::Cursor::default(),
         }));
-        lock(&context.nic.targets).cqs.insert(id, Live(cq));
+        // SAFETY: `ibv_destroy_cq` removes it, and its events.
+        lock(&context.nic.targets).cqs.insert(id, unsafe { Live::new(cq) });
         Ok(cq)
     })
 }
@@ -148,7 +149,7 @@ pub(crate) unsafe extern "C" fn ibv_destroy_cq(c: *mut ibv_cq) -> c_int {
         raw.with(|device| {
             device.destroy_cq(cq.id).map(|()| lock(&cq.context.nic.targets).cqs.remove(&cq.id))
         })?;
-        cq.channel.iter().for_each(|channel| drop(channel.extract(|event| event.0 == cq)));
+        cq.channel.iter().for_each(|channel| drop(channel.extract(|event| event.as_ptr() == cq)));
         cq.context.forget(cq, &cq.unacknowledged);
         drop(unsafe { Box::from_raw(c.cast::<Cq>()) });
         Ok(())
@@ -270,8 +271,8 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
         let Channel { context, events, .. } = get(channel.cast(), "the channel")?;
         let raw = context.nic.raw()?;
         match events.pop(|cq| cq.get().unacknowledged.add()) {
-            Poll::Ready(Live(cq)) => {
-                let cq = cq.cast::<ibv_cq>().cast_mut();
+            Poll::Ready(cq) => {
+                let cq = cq.as_ptr().cast::<ibv_cq>().cast_mut();
                 put(out, cq).and(put(out_context, (*cq).cq_context)).map(Poll::Ready)
             }
             Poll::Pending(bell) => {

@@ -102,6 +102,7 @@ pub(super) fn with_operations(qp_base: ibv_qp) -> ibv_qp_ex {
 #[inline]
 unsafe fn step(qp: *const Qp, step: impl FnOnce(&Qp, &mut Batch) -> Result) {
     let qp = unsafe { &*qp };
+    // SAFETY: these calls come between `start` and its end, so this thread is in the section.
     if let Some(batch) = qp.builder.as_ref().map(|builder| unsafe { &mut *builder.batch.get() })
         && batch.failure.is_none()
     {

@@ -3,6 +3,7 @@
 mod builder;
 mod modify;
 mod post;
+#[forbid(unsafe_code)]
 mod rules;
 
 use std::cell::UnsafeCell;
@@ -169,7 +170,8 @@ pub(crate) unsafe fn create_qp(
             attributes: Mutex::default(),
             builder,
         }));
-        lock(&nic.targets).qps.insert(qpn, Live(qp));
+        // SAFETY: `ibv_destroy_qp` removes it, and its events.
+        lock(&nic.targets).qps.insert(qpn, unsafe { Live::new(qp) });
         unsafe { (*init).cap = cap };
         Ok(qp.cast())
     })
