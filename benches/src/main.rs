@@ -1,5 +1,7 @@
 //! Measures anyrdma against its speed targets. Run it with `make bench`, on a quiet machine.
 
+#![forbid(unsafe_code)]
+
 mod fairness;
 mod held;
 mod idle;

@@ -3,6 +3,8 @@
 //! A child gets the descriptors but not the background thread. If it kept them, a slot, the UDP
 //! port or the XDP program would outlive the process that serves it.
 
+#![allow(unsafe_code, reason = "fork hooks")]
+
 use std::cell::RefCell;
 use std::io;
 use std::ops::Deref;

@@ -24,6 +24,8 @@
 //! Handles may be shared between threads, and dropped in any order. A forked child may drop those
 //! that it inherits and open an endpoint of its own, but using them there panics.
 
+#![deny(unsafe_code)]
+
 mod api;
 mod capture;
 mod config;

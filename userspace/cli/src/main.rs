@@ -1,5 +1,7 @@
 //! The `anyrdma` command. It exits with 0 on success, 1 on failure, and 2 on bad usage or settings.
 
+#![forbid(unsafe_code)]
+
 mod cp;
 mod decode;
 mod demo;

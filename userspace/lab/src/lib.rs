@@ -7,6 +7,8 @@
 //!
 //! [`probe`] measures a fabric that it knows nothing of, and weighs what may be wrong with it.
 
+#![deny(unsafe_code)]
+
 mod compare;
 mod fabric;
 #[cfg(feature = "fuzzing")]

@@ -1,5 +1,7 @@
 //! Network namespaces with no name, which therefore vanish with their last user, even on SIGKILL.
 
+#![allow(unsafe_code, reason = "system calls")]
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Seek, Write};

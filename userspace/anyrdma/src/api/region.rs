@@ -138,6 +138,7 @@ impl Region {
     }
 
     /// The bytes themselves, unless peers have access or posted work still uses the region.
+    #[allow(unsafe_code, reason = "it lends registered memory")]
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         if self.access.intersects(Access::REMOTE)
             || self.handle.with(|engine| engine.device.is_in_use(self.key))

@@ -97,6 +97,7 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
 }
 
 /// A thread inherits its signal mask. The program's signals are for the program's threads.
+#[allow(unsafe_code, reason = "system calls")]
 pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
     // SAFETY: signal sets are plain data, and the caller's mask is put back.
     unsafe {
@@ -113,6 +114,7 @@ pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
 
 /// From Linux 6.12, a thread with a shorter time slice gets the CPU from a spinning one as soon as
 /// it wakes. It gets no larger a share, so this needs no privilege.
+#[allow(unsafe_code, reason = "system calls")]
 fn ask_for_short_slices() {
     // SAFETY: the struct is plain data, and its size is passed along.
     unsafe {

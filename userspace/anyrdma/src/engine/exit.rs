@@ -1,5 +1,7 @@
 //! Sends the ACKs and goodbyes that are still owed when the process exits without destructors.
 
+#![allow(unsafe_code, reason = "an exit hook")]
+
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 

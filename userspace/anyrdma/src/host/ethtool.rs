@@ -1,5 +1,7 @@
 //! What an interface's driver says of itself, its queues and its speed. Not every driver can say.
 
+#![allow(unsafe_code, reason = "an ioctl")]
+
 use std::os::fd::{AsFd, AsRawFd};
 
 const ETHTOOL_GSET: u32 = 0x01;

@@ -1,5 +1,7 @@
 //! The only code that touches registered or shared memory by address.
 
+#![allow(unsafe_code, reason = "memory by address, here and in the modules below")]
+
 #[cfg_attr(not(target_arch = "x86_64"), path = "unguarded.rs")]
 mod guarded;
 pub(crate) mod mappings;

@@ -38,6 +38,7 @@ impl Raw {
     /// Memory that is registered with the device may be read and written at any time until it is
     /// revoked, so it must be the caller's to give. It may be unmapped early if it has passed
     /// [`check_memory`](Self::check_memory). No safe object may be made from the endpoint.
+    #[allow(unsafe_code, reason = "it only states a contract")]
     pub unsafe fn open(
         config: &Config,
         observer: impl FnMut(Event) + Send + 'static,

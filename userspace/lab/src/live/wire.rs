@@ -2,6 +2,8 @@
 //!
 //! Frames arrive in a mapped ring, whose size needs no privilege, with the time at which they did.
 
+#![allow(unsafe_code, reason = "a ring that is shared with the kernel")]
+
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};

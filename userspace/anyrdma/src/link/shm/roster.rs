@@ -104,6 +104,7 @@ impl Roster {
     }
 
     /// Gives the kind of lock that the kernel answers with, or `None` if it refuses.
+    #[allow(unsafe_code, reason = "a system call")]
     fn lock(&self, seat: Seat, command: i32, kind: i32) -> Option<i32> {
         // SAFETY: `flock` is plain data, and these commands take one.
         unsafe {

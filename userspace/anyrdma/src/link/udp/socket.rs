@@ -1,5 +1,7 @@
 //! A UDP socket for both IP versions, with the per-datagram details that RoCEv2 needs.
 
+#![allow(unsafe_code, reason = "system calls with control messages")]
+
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

@@ -1,5 +1,7 @@
 //! Takes buffers from a ring or a queue, and gives them on in whole frames.
 
+#![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
+
 use anyrdma_protocol::wire::Chunks;
 use xsk_rs::{FrameDesc, Umem};
 

@@ -178,6 +178,7 @@ impl Program {
 
 /// Aya's way to attach hides the descriptor, which a forked child must close, and may fall back to
 /// netlink, which would outlive a crash.
+#[allow(unsafe_code, reason = "a system call")]
 fn create_link(program: BorrowedFd<'_>, interface: u32, hook: Hook) -> io::Result<OwnedFd> {
     const BPF_LINK_CREATE: libc::c_int = 28;
     const BPF_XDP: u32 = 37;

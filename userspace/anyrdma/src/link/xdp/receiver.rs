@@ -1,5 +1,7 @@
 //! Delivers what one AF_XDP socket receives, and gives the buffers back to the kernel.
 
+#![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
+
 use std::os::fd::{BorrowedFd, RawFd};
 
 use anyrdma_protocol::wire::Chunks;

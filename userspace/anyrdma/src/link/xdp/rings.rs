@@ -1,5 +1,7 @@
 //! The two rings of an AF_XDP socket whose use takes the kernel's time. The engine has them, or a shard.
 
+#![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
+
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::net::{RecvFlags, recv};

@@ -163,6 +163,7 @@ impl Shards {
     }
 }
 
+#[allow(unsafe_code, reason = "buffers that are shared with the kernel")]
 impl Shard {
     fn run(mut self, stop: &Flag, spin: bool) {
         let flag = Arc::clone(&self.flag);

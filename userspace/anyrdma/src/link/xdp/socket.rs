@@ -1,5 +1,7 @@
 //! Opens the AF_XDP socket of one queue, with packet buffers (a UMEM) of its own.
 
+#![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
+
 use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};

@@ -1,5 +1,7 @@
 //! Fills the transmit buffers of one AF_XDP socket, and takes them back once they are sent.
 
+#![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
+
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
