@@ -62,25 +62,31 @@ fn the_suite_passes(launcher: &Launcher) {
     assert!(passes == PASSES || (!is_known_version && passes > PASSES), "{passes} passed");
 }
 
-/// Each default version of a symbol, as `NAME@@VERSION`.
+/// Each symbol, as `NAME@@VERSION` if it has a default version.
 fn exports(library: &std::path::Path) -> BTreeSet<String> {
     let table =
         Process::run(Command::new("nm").args(["-D", "--defined-only"]).arg(library)).success();
-    table
-        .split_whitespace()
-        .filter(|word| word.contains("@@") && !word.contains("ANYRDMA"))
-        .map(str::to_owned)
-        .collect()
+    table.lines().filter_map(|line| line.split_whitespace().nth(2)).map(str::to_owned).collect()
 }
 
+/// `make test-dist` compares the newer ones with conda-forge's.
 #[test]
 fn the_libraries_have_debians_sonames_symbols_and_versions() {
     for (name, count) in [("libibverbs.so", 146), ("librdmacm.so", 68)] {
         let debian =
             Process::run(Command::new("cc").arg(format!("-print-file-name={name}"))).success();
-        let ours = exports(&built(name));
-        assert_eq!((&ours, ours.len()), (&exports(debian.trim().as_ref()), count));
+        let (ours, theirs) = (exports(&built(name)), exports(debian.trim().as_ref()));
         let headers = Process::run(Command::new("objdump").arg("-p").arg(built(name))).success();
+        let needed: Vec<_> = theirs.iter().filter_map(|symbol| symbol.split_once("@@")).collect();
+        assert_eq!(needed.len(), count);
+        for (symbol, version) in needed {
+            // Our private symbols have no version, and so answer to any that the library defines.
+            let is_private = version.starts_with("IBVERBS_PRIVATE");
+            let wanted =
+                if is_private { symbol.to_owned() } else { format!("{symbol}@@{version}") };
+            assert!(ours.contains(&wanted), "{name} lacks {wanted}");
+            assert!(headers.contains(&format!(" {version}\n")), "{name} lacks {version}");
+        }
         assert!(
             headers
                 .lines()
