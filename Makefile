@@ -5,6 +5,9 @@ SOFT_ROCE ?= 1
 PREFIX ?= /usr/local
 # The directory of a crate that adds congestion algorithms or path policies.
 PLUGIN ?=
+# How long `make soak` runs, and which random choices it makes.
+SOAK_SECONDS ?= 1800
+SOAK_SEED ?= 1
 # How long `make fuzz` runs each target, and which. No names mean all.
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?=
@@ -17,7 +20,7 @@ GUEST := target/rxe-guest/initrd
 OLD_GUEST := target/rxe-guest/6.1/initrd
 PROMTOOL := target/promtool
 
-.PHONY: build install dist demo libraries test test-long test-dist test-captures test-setup lint fuzz ebpf bench
+.PHONY: build install dist demo libraries test test-long test-dist test-captures soak test-setup lint fuzz ebpf bench
 .NOTPARALLEL:
 
 build:
@@ -57,6 +60,10 @@ test-dist: dist
 test-captures:
 	scripts/packages build test
 	CAPTURES='$(abspath $(CAPTURES))' $(TEST) -- --ignored --nocapture third_party
+
+soak:
+	scripts/packages build
+	SOAK_SECONDS='$(SOAK_SECONDS)' SOAK_SEED='$(SOAK_SEED)' $(TEST) --test soak -- --nocapture
 
 test-setup: $(PROMTOOL)
 ifeq ($(SOFT_ROCE),0)
