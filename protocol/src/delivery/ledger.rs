@@ -107,6 +107,9 @@ pub struct Ledger {
     ack_interval: u8,
     bulk_ack_interval: u8,
     max_window: u32,
+    /// A timeout has used up a retry, and nothing has left since. Pacing must not hold that packet
+    /// back, or all retries could run out with no try, toward a peer that is well.
+    pub(super) owes_retry: bool,
     pub(super) chunk: Chunk,
     pub(super) dialogue: Dialogue,
     pub(super) detector: Detector,
@@ -139,6 +142,7 @@ impl Ledger {
             ack_interval,
             bulk_ack_interval: bulk_ack_interval.max(ack_interval),
             max_window: link.max_window,
+            owes_retry: false,
             chunk: Chunk {
                 size: link.chunk.clamp(1, u16::MAX.into()) as u16,
                 left: 0,
@@ -227,7 +231,7 @@ impl Ledger {
         if permit != Permit::Now {
             self.listen(now);
         }
-        permit
+        if matches!(permit, Permit::At(_)) && self.owes_retry { Permit::Now } else { permit }
     }
 
     /// Whether the packet that has just left is the last for a round trip or more.
@@ -354,6 +358,7 @@ impl Ledger {
         let waiting = u64::from(self.lost) + self.fresh() - self.next;
         departure.backlog +=
             if self.dialogue.is_extended { waiting * u64::from(self.mtu) } else { 0 };
+        self.owes_retry = false;
         self.detector.on_activity(now);
         self.meters.on_departure(&departure);
         let feedback = self.congestion.on_send(now, &departure);
@@ -447,6 +452,7 @@ impl Ledger {
             self.meters.note(record.path, |meter| meter.lost += u64::from(in_flight));
         }
         self.congestion.on_loss(now, loss);
+        self.owes_retry |= loss == Loss::Timeout;
         self.rewind();
     }
 
@@ -513,6 +519,30 @@ mod tests {
             (Some(at(40) - at(0)), PathId(9), Feedback([1; 16]))
         );
         assert_eq!(ledger.flight(), Flight { packets: 1, bytes: 1000 });
+    }
+
+    #[test]
+    fn each_timeout_lets_one_packet_past_pacing_by_either_way_of_recovery() {
+        for is_selective in [false, true] {
+            let link = LinkInfo::new(1000, 512);
+            let slow = "swift:initial_window=0.001,min_window=0.001,ai=0.001";
+            let slow = congestion::Registry::default().build(slow).unwrap().sender(&link);
+            let mut ledger = Ledger::new(100, link, slow, ledger().0.paths);
+            if is_selective {
+                ledger.select();
+            }
+            ledger.on_send(at(0), 1, 1000, 0);
+            ledger.on_ack(at(100), 101, Timing::Prompt, Feedback::default());
+            ledger.on_send(at(100), 1, 1000, 0);
+            match is_selective {
+                true => ledger.on_silence(at(200)),
+                false => ledger.on_loss(at(200), Loss::Timeout),
+            }
+            assert_eq!(ledger.permit(at(200)), Permit::Now);
+            ledger.on_resend(at(200), 101, 0);
+            ledger.on_ack(at(300), 102, Timing::Prompt, Feedback::default());
+            assert!(matches!(ledger.permit(at(300)), Permit::At(_)));
+        }
     }
 
     #[test]

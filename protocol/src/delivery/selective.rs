@@ -208,6 +208,7 @@ impl Ledger {
     /// Gives up as lost everything that is not known to have arrived.
     pub fn on_silence(&mut self, now: Instant) {
         self.detector.on_answer(None);
+        self.owes_retry = true;
         self.give_up(now, Loss::Timeout, self.oldest, |_, _| true);
     }
 

@@ -134,6 +134,40 @@ fn a_single_path_that_dies_is_left_and_a_repaired_one_is_used_again() {
 }
 
 #[test]
+fn corruption_reordering_and_flaps_cost_only_time() {
+    for protocol in ["protocol=roce", "protocol=ub"] {
+        let with =
+            |faults: &str| run("four-paths", &format!("single {protocol} {faults}")).remove(0);
+        let sound = with("");
+        assert_eq!((sound.drops, sound.retransmits), (Some(0), 0));
+        let corrupted = with("fabric.corruption=1%");
+        assert!(corrupted.drops > Some(0) && corrupted.retransmits > 0, "{corrupted:?}");
+        // On one path, a packet that is overtaken is at first taken for lost.
+        let reordered = with("fabric.reordering=5% fabric.reorder_delay=5ms");
+        assert!(reordered.drops == Some(0) && reordered.retransmits > 0, "{reordered:?}");
+        let outage = "fabric.failed_links=4 fabric.fail_at=50ms fabric.repair_at=55ms";
+        let (once, often) = (with(outage), with(&format!("{outage} fabric.flap_every=100ms")));
+        assert!(
+            once.drops > Some(0) && often.drops > once.drops.map(|drops| 3 * drops),
+            "{often:?}"
+        );
+    }
+}
+
+#[test]
+fn a_sender_that_is_paced_for_longer_than_its_timeout_still_gets_all_its_retries() {
+    let change = "single mtu=1024 fabric.loss=10% timeout=5ms workload.flow_bytes=20000 limit=60s seeds=20 cc=swift:min_window=0.005,initial_window=0.005,ai=0.001";
+    for protocol in ["roce", "ub"] {
+        for extension in [false, true] {
+            let change = format!("{change} protocol={protocol} extension={extension}");
+            let variant = &results("four-paths", &change)[0];
+            assert_eq!(variant.flaw(), None, "{change}");
+            assert!(variant.runs.iter().any(|run| run.figures.retransmits > 0));
+        }
+    }
+}
+
+#[test]
 fn each_algorithm_fills_a_link_and_shares_it_fairly() {
     for variant in results("fairness", "") {
         let Figures { utilisation, jain, queue_bytes_mean, .. } = variant.typical().figures;
