@@ -16,6 +16,10 @@ use crate::memory::{Domain, binding};
 
 type Segments = ArrayVec<Segment, { limits::SEGMENTS as usize }>;
 
+/// Newer UCX flushes its puts by reading from here, with the key that it has for "none" on any device
+/// but mlx5. An empty READ orders them just as well, and needs no key at any peer.
+const UCX_FLUSH: Remote = Remote { address: 0, key: Key(0xFF) };
+
 #[inline]
 pub(super) unsafe fn gather_list<'a>(
     start: *const ibv_sge,
@@ -102,7 +106,7 @@ impl Qp {
         let mut post = |data: Data<'_>| {
             poster.post(&SendRequest { id: wr.wr_id, verb, data, flags: self.flags(wr.send_flags) })
         };
-        if matches!(verb, Verb::Bind(_) | Verb::Invalidate(_)) {
+        if matches!(verb, Verb::Bind(_) | Verb::Invalidate(_) | Verb::Read(UCX_FLUSH)) {
             return Ok(post(Data::Segments(&[]))?);
         }
         let count = wr.num_sge as u32 as usize;
