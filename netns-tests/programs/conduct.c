@@ -183,7 +183,7 @@ static void events(void) {
     CHECK(!ibv_req_notify_cq(b.cq, 0) && !modify(b, attributes(IBV_QPS_ERR, 0), IBV_QP_STATE));
     post(b, IBV_WR_SEND, 0, mr, mr, 8);
     CHECK(is_readable(channel->fd) && !ibv_destroy_qp(b.qp) && !ibv_destroy_cq(b.cq) && !is_readable(channel->fd));
-    CHECK(!ibv_destroy_comp_channel(channel) && !ibv_destroy_srq(srq) && !is_readable(context->async_fd));
+    CHECK(!ibv_destroy_comp_channel(channel) && !ibv_destroy_srq(srq) && !is_readable(context->async_fd) && !ibv_dereg_mr(mr));
 }
 
 static void batches(void) {
@@ -210,6 +210,7 @@ static void batches(void) {
         CHECK(wc.byte_len == 13 && ntohl(wc.imm_data) == ids[n] % 10 && !strcmp(mr->addr, "in two parts"));
         CHECK(next_completion(a.cq).wr_id == ids[n]);
     }
+    CHECK(!ibv_dereg_mr(mr));
 }
 
 static volatile int threads_running;
@@ -252,6 +253,8 @@ static void cancel(void) {
         }
         CHECK(perform(a, IBV_WR_RDMA_WRITE, mr, mr, 8) == IBV_WC_SUCCESS);
     }
+    CHECK(!ibv_dereg_mr(mr));
+    rdma_destroy_event_channel(cm);
 }
 
 static struct rdma_cm_id *new_id(struct rdma_event_channel *channel) {
@@ -285,8 +288,10 @@ static struct rdma_cm_id *last_client;
 // Registered before the libraries have been used, so it runs after anything that they register.
 static void disconnect_at_exit(void) {
     if (!last_client) return;
+    struct rdma_event_channel *clients = last_client->channel;
     CHECK(!rdma_migrate_id(last_client, NULL) && !rdma_disconnect(last_client));
     CHECK(last_client->event->event == RDMA_CM_EVENT_DISCONNECTED);
+    rdma_destroy_event_channel(clients);
 }
 
 static void listeners(void) {
@@ -300,7 +305,8 @@ static void listeners(void) {
     CHECK(!rdma_bind_addr(other, address("198.18.0.1", 0)) && other->verbs);
     CHECK(!rdma_set_option(v6, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &yes, sizeof yes));
     CHECK(!rdma_bind_addr(v6, address("::", port)) && !rdma_listen(v6, 1));
-    REFUSED(rdma_connect(toward("198.18.0.1", ntohs(rdma_get_src_port(other))), NULL), ECONNREFUSED);
+    struct rdma_cm_id *unheard = toward("198.18.0.1", ntohs(rdma_get_src_port(other)));
+    REFUSED(rdma_connect(unheard, NULL), ECONNREFUSED);
 
     char too_long[57] = {0};
     struct rdma_conn_param hello = {.private_data = "hello", .private_data_len = 6};
@@ -318,6 +324,7 @@ static void listeners(void) {
     CHECK(!rdma_destroy_id(v4) && !rdma_accept(child, &(struct rdma_conn_param){.private_data = "yes", .private_data_len = 4}));
     expect_cm(clients, RDMA_CM_EVENT_ESTABLISHED, "yes");
     CHECK(expect_cm(servers, RDMA_CM_EVENT_ESTABLISHED, NULL) == child);
+    rdma_destroy_ep(unheard), rdma_destroy_ep(client), rdma_destroy_ep(other), rdma_destroy_ep(v6);
 }
 
 enum { MESSAGES = 40, WORDS = 1 << 18, FORK_PORT = 7500 };

@@ -30,3 +30,4 @@ mod scale;
 mod sharing;
 mod shm;
 mod stacks;
+mod valgrind;
