@@ -52,6 +52,11 @@ impl Receivers {
         half.map(Some).ok_or(Lacking)
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.halves.is_empty()
+    }
+
     pub(crate) fn get(&mut self, index: usize) -> &mut dyn Receiver {
         &mut *self.halves[index].1
     }
@@ -69,6 +74,8 @@ impl Receivers {
 
     #[inline]
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
-        self.is_due |= self.poll_timeout().is_some_and(|due| due <= now);
+        if !self.is_empty() {
+            self.is_due |= self.poll_timeout().is_some_and(|due| due <= now);
+        }
     }
 }

@@ -218,7 +218,7 @@ impl Ledger {
     }
 
     /// When the next packet may leave.
-    #[inline]
+    #[inline(always)]
     pub fn permit(&mut self, now: Instant) -> Permit {
         let flight = self.flight();
         if flight.packets >= self.window() {
@@ -235,7 +235,7 @@ impl Ledger {
     }
 
     /// Whether the packet that has just left is the last for a round trip or more.
-    #[inline]
+    #[inline(always)]
     pub fn will_stall(&mut self, now: Instant) -> bool {
         match self.permit(now) {
             Permit::Now => false,
@@ -264,7 +264,7 @@ impl Ledger {
 
     /// Records that the next `packets` sequence numbers leave now, with `bytes` of payload among
     /// them and `backlog` still to follow. Only a READ request stands for more than one packet.
-    #[inline]
+    #[inline(always)]
     pub fn on_send(&mut self, now: Instant, packets: u32, bytes: u32, backlog: u64) -> Stamp {
         // A short packet can end the burst of the full ones before it.
         if self.chunk.size > 1
@@ -344,7 +344,7 @@ impl Ledger {
         self.depart(now, Departure { packets, bytes, backlog, path, resent: false });
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
         if self.chunk.left == 0 {
             (self.chunk.path, self.chunk.left) = (self.paths.choose(now), self.chunk.size);
@@ -353,7 +353,7 @@ impl Ledger {
         self.chunk.path
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn depart(&mut self, now: Instant, mut departure: Departure) -> Feedback {
         let waiting = u64::from(self.lost) + self.fresh() - self.next;
         departure.backlog +=
@@ -377,7 +377,7 @@ impl Ledger {
     }
 
     /// Grows in one step, so that a busy connection allocates once and a quiet one stays small.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, record: Record) {
         if self.records.len() == self.records.capacity() {
             let busy = (self.max_window + Self::MAX_BURST) as usize;
@@ -394,9 +394,7 @@ impl Ledger {
         }
         let mut ack = Ack { flight: self.flight(), feedback, ..Ack::default() };
         let mut newest = None;
-        for (sequence, record) in
-            (self.oldest..).zip(self.records.drain(..(end - self.oldest) as usize))
-        {
+        for (sequence, record) in (self.oldest..end).zip(&self.records) {
             match record.fate {
                 Fate::InFlight if sequence < self.next => {
                     self.bytes_in_flight -= u64::from(record.bytes)
@@ -410,8 +408,9 @@ impl Ledger {
                 }
             }
             (ack.packets, ack.bytes) = (ack.packets + 1, ack.bytes + u64::from(record.bytes));
-            newest = Some(record);
+            newest = Some(*record);
         }
+        self.records.drain(..(end - self.oldest) as usize);
         (self.oldest, self.next) = (end, self.next.max(end));
         self.detector.on_activity(now);
         if let Some(newest) = newest {
@@ -484,6 +483,7 @@ mod tests {
             3
         }
 
+        #[inline(always)]
         fn on_send(&mut self, _: Instant, packet: &Departure) -> Feedback {
             Feedback([packet.backlog as u8; 16])
         }

@@ -175,6 +175,11 @@ impl Regions {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_released(&self) -> bool {
+        !self.released.is_empty()
+    }
+
     pub(crate) fn poll_released(&mut self) -> Option<Registration> {
         self.released.pop()
     }
@@ -194,7 +199,7 @@ impl Regions {
     }
 
     /// The open region that `key` names in `domain`, with its index.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, domain: DomainId, key: Key) -> Result<(u32, &Region), Denied> {
         let index = *self.by_key.get(&key).ok_or(Denied::Key)?;
         let region = &self.regions[index];
@@ -203,7 +208,7 @@ impl Regions {
     }
 
     /// Checks key, domain, rights and bounds, and finds the host memory that `segment` names.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve(
         &self,
         domain: DomainId,
@@ -232,23 +237,26 @@ impl Regions {
         self.remove_if_unused(index as usize);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pin(&mut self, spans: &[Span]) {
         for span in spans {
             self.regions[span.region as usize].pins += 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unpin(&mut self, spans: &[Span]) {
         for span in spans {
-            self.regions[span.region as usize].pins -= 1;
-            self.remove_if_unused(span.region as usize);
+            let region = &mut self.regions[span.region as usize];
+            region.pins -= 1;
+            if region.state != State::Open {
+                self.remove_if_unused(span.region as usize);
+            }
         }
     }
 
     /// Whether pinned spans may still be touched.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn are_usable(&self, spans: &[Span]) -> bool {
         spans.iter().all(|span| self.regions[span.region as usize].state != State::Revoked)
     }

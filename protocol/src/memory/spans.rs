@@ -15,7 +15,7 @@ pub(crate) struct Span {
 
 /// Visits the host ranges that hold `len` bytes from `offset` of a list of spans.
 /// `visit` gets each range's address, and its place among those bytes.
-#[inline]
+#[inline(always)]
 fn walk(
     spans: &[Span],
     mut offset: usize,
@@ -108,7 +108,7 @@ impl<'a> Source<'a> {
     }
 
     /// Fills `out` with the next bytes. Fails if fewer remain.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, memory: &impl Memory, out: &mut [u8]) -> Result<(), Fault> {
         self.len = self.len.checked_sub(out.len()).ok_or(Fault)?;
         let offset = self.offset;

@@ -71,7 +71,7 @@ impl Roster {
     }
 
     /// If all that it tries sit out, the last must do.
-    #[inline]
+    #[inline(always)]
     fn first_fit(&mut self, mut candidate: impl FnMut(&mut Self) -> u8) -> PathId {
         let mut path = self.home;
         for _ in 0..=self.last {

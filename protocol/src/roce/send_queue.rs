@@ -288,7 +288,7 @@ impl SendQueue {
     }
 
     /// Finishes the oldest request. A failure completes even if it was not signalled.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, shared: &mut Resources, qpn: Qpn, status: Status) {
         let Some(Work { id, len, detail, .. }) = self.queue.pop(&mut shared.regions) else {
             return;

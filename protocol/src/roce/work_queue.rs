@@ -56,13 +56,13 @@ impl<T: Copy> WorkQueue<T> {
         self.entries.get(index)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn spans(&self, work: &Work<T>) -> &[Span] {
         &self.spans[(work.slot * self.capacity.segments) as usize..][..work.span_count.into()]
     }
 
     /// Appends work, and pins its regions. A bad segment is no error yet, but a `flaw`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         regions: &mut Regions,
@@ -100,7 +100,7 @@ impl<T: Copy> WorkQueue<T> {
     }
 
     /// Removes the oldest work, and unpins its regions.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, regions: &mut Regions) -> Option<Work<T>> {
         let work = self.take()?;
         regions.unpin(self.spans(&work));

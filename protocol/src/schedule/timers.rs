@@ -28,15 +28,20 @@ impl Timers {
     }
 
     /// Makes sure that `index` comes due no later than `deadline`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn arm(&mut self, index: usize, deadline: Option<Instant>) {
         if let Some(deadline) = deadline
             && self.deadlines[index].is_none_or(|armed| deadline < armed)
         {
-            self.deadlines[index] = Some(deadline);
-            self.queue.push(index, Reverse(deadline));
-            self.earliest = Instant::earliest(self.earliest, Some(deadline));
+            self.advance(index, deadline);
         }
+    }
+
+    #[cold]
+    fn advance(&mut self, index: usize, deadline: Instant) {
+        self.deadlines[index] = Some(deadline);
+        self.queue.push(index, Reverse(deadline));
+        self.earliest = Instant::earliest(self.earliest, Some(deadline));
     }
 
     #[inline]

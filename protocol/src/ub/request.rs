@@ -40,6 +40,7 @@ bitflags::bitflags! {
 /// An operation, with what it needs to know of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Verb {
     /// Fills one of the recipient's receive buffers, with an immediate for its completion.
     Send(Recipient, Option<u64>),
@@ -228,7 +229,7 @@ impl Verb {
     }
 
     /// The headers of the packet `offset` bytes into the `nth` transaction, but for its sender's.
-    #[inline]
+    #[inline(always)]
     pub(super) fn header(&self, len: u32, nth: u32, offset: u32, is_last: bool) -> wire::Request {
         let extent = self.extent(len, nth);
         let (start, ends_request) = (extent.start + offset, is_last && extent.end == len);

@@ -46,11 +46,16 @@ impl<'a> Chunks<'a> {
     }
 
     /// The bytes in `range`, cut short where they end.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, range: Range<usize>) -> Self {
         if let Some(bytes) = self.head().get(range.clone()) {
             return bytes.into();
         }
+        self.slice_across(range)
+    }
+
+    #[cold]
+    fn slice_across(self, range: Range<usize>) -> Self {
         let ([a, b, c], [in_a, in_b, in_c]) = (self.0, split(self.0.map(<[u8]>::len), range));
         Self([&a[in_a], &b[in_b], &c[in_c]])
     }
@@ -97,14 +102,14 @@ impl<'a> ChunksMut<'a> {
     }
 
     /// All but the first `len` bytes, which lie in the first buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn skip(&mut self, len: usize) -> ChunksMut<'_> {
         let [a, b, c] = &mut self.0;
         ChunksMut([&mut a[len..], b, c])
     }
 
     /// Has `fill` write each contiguous part of `range`, in order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill<E>(
         &mut self,
         range: Range<usize>,
@@ -113,6 +118,7 @@ impl<'a> ChunksMut<'a> {
         if let Some(part) = self.head().get_mut(range.clone()) {
             return fill(part);
         }
+        std::hint::cold_path();
         let ranges = split(self.0.each_ref().map(|part| part.len()), range);
         let parts = self.0.iter_mut().zip(ranges);
         parts
@@ -121,7 +127,7 @@ impl<'a> ChunksMut<'a> {
     }
 
     /// Copies `bytes` to `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, offset: usize, mut bytes: &[u8]) {
         let Ok(()) = self.fill(offset..offset + bytes.len(), |part| {
             let (now, later) = bytes.split_at(part.len());

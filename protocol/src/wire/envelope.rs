@@ -123,7 +123,7 @@ impl Envelope {
     }
 
     /// Writes masked headers at the start of a frame that will be `len` bytes long.
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit_masked(
         &self,
         frame: &mut [u8],
@@ -153,7 +153,7 @@ impl Envelope {
     }
 
     /// Gives the masked fields their values. The UDP checksum is zero, as the ICRC does its job.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unmask(&self, frame: &mut [u8], len: usize, traffic_class: u8) {
         if let Some(sum) = self.ipv4_sum {
             let id = u16::from_be_bytes([frame[IPV4_ID], frame[IPV4_ID + 1]]);

@@ -10,31 +10,31 @@ impl<'a> Reader<'a> {
         self.0.split_off(..len).ok_or(Malformed::Truncated)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (field, rest) = self.0.split_first_chunk().ok_or(Malformed::Truncated)?;
         self.0 = rest;
         Ok(*field)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn u32(&mut self) -> Result<u32, Malformed> {
         self.bytes().map(u32::from_be_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn u64(&mut self) -> Result<u64, Malformed> {
         self.bytes().map(u64::from_be_bytes)
     }
 
     /// An extension header that may be absent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn optional<T>(
         &mut self,
         is_present: bool,
         read: impl FnOnce(&mut Self) -> Result<T, Malformed>,
     ) -> Result<Option<T>, Malformed> {
-        is_present.then(|| read(self)).transpose()
+        Ok(if is_present { Some(read(self)?) } else { None })
     }
 }
 
@@ -42,19 +42,19 @@ impl<'a> Reader<'a> {
 pub(super) trait Writer {
     fn bytes(&mut self, field: &[u8]);
 
-    #[inline]
+    #[inline(always)]
     fn u32(&mut self, field: u32) {
         self.bytes(&field.to_be_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self, field: u64) {
         self.bytes(&field.to_be_bytes());
     }
 }
 
 impl Writer for &mut [u8] {
-    #[inline]
+    #[inline(always)]
     fn bytes(&mut self, field: &[u8]) {
         let (place, rest) = std::mem::take(self).split_at_mut(field.len());
         place.copy_from_slice(field);
@@ -66,7 +66,7 @@ impl Writer for &mut [u8] {
 pub(super) struct Length(pub(super) usize);
 
 impl Writer for Length {
-    #[inline]
+    #[inline(always)]
     fn bytes(&mut self, field: &[u8]) {
         self.0 += field.len();
     }

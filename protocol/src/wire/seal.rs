@@ -60,18 +60,34 @@ impl Seal {
         if datagram.check_length().is_err() || len < TRANSPORT_START + ICRC_LEN {
             return false;
         }
-        let mut buffer = [0; 40 + 8 + TRANSPORT_START];
-        let headers = &mut buffer[..datagram.ip_header.len() + 8 + TRANSPORT_START];
-        let (outer, transport) = headers.split_at_mut(headers.len() - TRANSPORT_START);
+        let rest = packet.slice(TRANSPORT_START..len - ICRC_LEN);
+        let seal = match datagram.ip_header.len() {
+            20 => self.after_masked::<{ 20 + 8 + TRANSPORT_START }>(datagram, start),
+            _ => self.after_masked::<{ 40 + 8 + TRANSPORT_START }>(datagram, start),
+        };
+        let (icrc, trailer) = (seal.compute(rest.parts()), packet.slice(len - ICRC_LEN..len));
+        match trailer.head().first_chunk() {
+            Some(whole) => *whole == icrc,
+            None => trailer.parts().flatten().eq(&icrc),
+        }
+    }
+
+    /// The seal for what follows a packet's first `LEN` bytes, which end with `start`.
+    #[inline(always)]
+    fn after_masked<const LEN: usize>(
+        self,
+        datagram: &Datagram<'_>,
+        start: &[u8; TRANSPORT_START],
+    ) -> Self {
+        let mut headers = [0; LEN];
+        let (outer, transport) = headers.split_at_mut(LEN - TRANSPORT_START);
         let (ip, udp) = outer.split_at_mut(outer.len() - 8);
         ip.copy_from_slice(datagram.ip_header);
         udp.copy_from_slice(datagram.udp_header);
         envelope::mask(outer);
         transport.copy_from_slice(start);
         self.swap_variant(transport, 0xFF);
-        let rest = packet.slice(TRANSPORT_START..len - ICRC_LEN);
-        let parts = std::iter::once(&*headers).chain(rest.parts().map(|part| -> &[u8] { part }));
-        packet.slice(len - ICRC_LEN..len).parts().flatten().eq(&self.compute(parts))
+        self.after(&headers)
     }
 }
 
@@ -99,7 +115,7 @@ pub struct Outgoing<'a, H> {
 
 impl<'a, H: Sealed> Outgoing<'a, H> {
     /// Lays out a packet with `payload_len` bytes of payload.
-    #[inline]
+    #[inline(always)]
     pub fn new(envelope: &'a Envelope, header: &'a H, payload_len: usize) -> Self {
         let start = envelope.header_len() + header.header_len();
         let frame_len = start + payload_len.next_multiple_of(4) + ICRC_LEN;
@@ -135,7 +151,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
     ///
     /// # Panics
     /// If `frame` is shorter than [`frame_len`](Self::frame_len).
-    #[inline]
+    #[inline(always)]
     pub fn emit<E>(
         &self,
         frame: &mut ChunksMut<'_>,
@@ -151,7 +167,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit_untagged<E>(
         &self,
         frame: &mut ChunksMut<'_>,

@@ -83,6 +83,12 @@ impl Device {
         self.shared.events.pop_front()
     }
 
+    /// Whether [`poll_event`](Self::poll_event) has one.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.shared.events.is_empty()
+    }
+
     /// Whether any posted request or receive has yet to finish.
     pub fn has_outstanding_work(&self) -> bool {
         self.shared.outstanding > 0

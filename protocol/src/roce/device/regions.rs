@@ -43,6 +43,12 @@ impl Device {
         self.shared.regions.poll_released()
     }
 
+    /// Whether [`poll_released`](Self::poll_released) has one.
+    #[inline]
+    pub fn has_released(&self) -> bool {
+        self.shared.regions.has_released()
+    }
+
     /// Whether unfinished work names the region.
     pub fn is_in_use(&self, key: Key) -> bool {
         self.shared.regions.is_pinned(key)

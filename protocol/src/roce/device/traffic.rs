@@ -186,8 +186,14 @@ impl Device {
     ///
     /// They are apart from data, so that the caller decides which goes first. Until this is called,
     /// each queue pair's ACKs merge into one.
-    #[inline]
+    #[inline(always)]
     pub fn poll_replies(&mut self, now: Instant, outlet: &mut impl Outlet) -> usize {
+        let is_idle = self.replying.is_empty() && self.shared.receivers.is_empty();
+        if is_idle { 0 } else { self.send_replies(now, outlet) }
+    }
+
+    #[inline(never)]
+    fn send_replies(&mut self, now: Instant, outlet: &mut impl Outlet) -> usize {
         let mut sent = 0;
         for _ in 0..self.replying.len() {
             let Some(index) = self.replying.pop_front() else { break };

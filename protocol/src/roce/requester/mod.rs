@@ -133,7 +133,7 @@ impl Requester {
     }
 
     /// Whether a fence or a drain keeps `request` from sending its next packet, or it has none.
-    #[inline]
+    #[inline(always)]
     fn is_held(&self, request: &Request) -> bool {
         let is_fenced = request.detail.flags.contains(Flags::FENCE)
             && self.ledger.next() == request.detail.first;
@@ -199,7 +199,9 @@ impl Requester {
         let (counted, bytes) =
             if is_selective { (1, packet.payload.len() as u32) } else { (packets, bytes) };
         let stamp = self.ledger.on_send(cx.now, counted, bytes, backlog);
-        self.ledger.skip_to(end);
+        if counted < packets {
+            self.ledger.skip_to(end);
+        }
         cx.shared.counters.retransmits += u64::from(stamp.resent);
         self.timer.start(cx.now);
         self.cursor += usize::from(end == request.detail.end);
@@ -245,13 +247,13 @@ impl Requester {
         Step::send(outlet, &packet).map_err(blame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_span(&self, packets: u32) -> bool {
         let next = self.ledger.next();
         next + u64::from(packets) - self.ledger.oldest() <= self.span && self.ledger.has_room(next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_send(&mut self, now: Instant) -> bool {
         if self.paused_until.is_some() {
             return false;
@@ -294,7 +296,7 @@ impl Requester {
     }
 
     /// A peer answers only when asked. So ask a few times per window, and before any pause.
-    #[inline]
+    #[inline(always)]
     fn needs_ack(&mut self, now: Instant, queue: &SendQueue, backlog: u64) -> bool {
         let flows_on = |next: &Request| {
             next.flaw.is_none() && !next.detail.verb.fetches() && !self.is_held(next)

@@ -18,6 +18,7 @@ pub(super) const MSN_MASK: u32 = 0xFF_FFFF;
 
 /// What an operation carries.
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub(super) enum Load {
     Request {
         ticket: Ticket,
@@ -91,7 +92,7 @@ impl Outbox {
         self.queues().turns.extend(jetty.map(Turn::Jetty));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enlist_access(&mut self, access: AccessId) {
         self.claims += 1;
         self.queues().accesses.push_back(access);
@@ -102,7 +103,7 @@ impl Outbox {
         (self.claims, self.awaiting) = (self.claims - 1, self.awaiting - u32::from(has_started));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn conclude(
         &mut self,
         cx: &mut Context<'_>,
@@ -115,7 +116,7 @@ impl Outbox {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn reply(&mut self, reply: Reply) {
         if reply.answer.opcode == Opcode::TAACK {
             return self.taack(reply.answer);
@@ -208,7 +209,7 @@ impl Outbox {
     }
 
     /// The next new packet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(
         &mut self,
         initiators: &mut Initiators,
@@ -255,7 +256,7 @@ impl Outbox {
 
 impl Queues {
     /// The next operation, and the length of its payload.
-    #[inline]
+    #[inline(always)]
     fn begin(
         &mut self,
         initiators: &mut Initiators,

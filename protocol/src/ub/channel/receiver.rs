@@ -153,17 +153,8 @@ impl Receiver {
                     label,
                     Payload::Here(packet.payload),
                 );
-                while let Some(key) = self.reorder.advance() {
-                    let early = cx.shared.early_packets.remove(key as usize);
-                    is_urgent |= early.wants_ack || self.on_gap != OnGap::ReportLater;
-                    let Label { msn, is_last, transaction } = &early.label;
-                    let label =
-                        Label { msn: *msn, is_last: *is_last, transaction: transaction.as_ref() };
-                    let payload = match &early.payload {
-                        Ok(len) => Payload::Placed(*len),
-                        Err(bytes) => Payload::Here(bytes[..].into()),
-                    };
-                    self.hand_up(cx, above, memory, (ends, outbox), label, payload);
+                if let Some(key) = self.reorder.advance() {
+                    is_urgent |= self.hand_up_early(cx, above, memory, (ends, outbox), key);
                 }
             }
             Standing::Early => {
@@ -193,7 +184,35 @@ impl Receiver {
         true
     }
 
+    /// Hands up the kept packets that are in order now, of which the first has this key. Returns
+    /// whether they call for an acknowledgement.
+    #[inline(never)]
+    fn hand_up_early(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        memory: &mut impl Memory,
+        (ends, outbox): (&Ends, &mut Outbox),
+        first: u32,
+    ) -> bool {
+        let (mut next, mut is_urgent) = (Some(first), self.on_gap != OnGap::ReportLater);
+        while let Some(key) = next {
+            let early = cx.shared.early_packets.remove(key as usize);
+            is_urgent |= early.wants_ack;
+            let Label { msn, is_last, transaction } = &early.label;
+            let label = Label { msn: *msn, is_last: *is_last, transaction: transaction.as_ref() };
+            let payload = match &early.payload {
+                Ok(len) => Payload::Placed(*len),
+                Err(bytes) => Payload::Here(bytes[..].into()),
+            };
+            self.hand_up(cx, above, memory, (ends, outbox), label, payload);
+            next = self.reorder.advance();
+        }
+        is_urgent
+    }
+
     /// Places a packet that lies beyond a hole, or copies it, or else leaves it to be sent again.
+    #[inline(never)]
     fn keep(
         &mut self,
         cx: &mut Context<'_>,
@@ -238,7 +257,7 @@ impl Receiver {
         self.reorder.keep(sequence, key as u32);
     }
 
-    #[inline]
+    #[inline(always)]
     fn hand_up(
         &mut self,
         cx: &mut Context<'_>,
@@ -256,7 +275,8 @@ impl Receiver {
         let is_first = self.current.is_none();
         let Operation { bytes: offset, is_over, .. } =
             self.current.unwrap_or(Operation { msn, bytes: 0, is_over: false });
-        let (bytes, mut claim) = (offset.saturating_add(payload.len()), self.claims.remove(&msn));
+        let bytes = offset.saturating_add(payload.len());
+        let mut claim = if self.claims.is_empty() { None } else { self.claims.remove(&msn) };
         let is_over = match transaction.filter(|_| !is_over) {
             None => true,
             Some(Transaction::Request(request)) => {
@@ -291,7 +311,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn conclude(
         &mut self,
         cx: &mut Context<'_>,

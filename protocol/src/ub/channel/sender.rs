@@ -120,9 +120,17 @@ impl Sender {
         ends: &Ends,
         outlet: &mut impl Outlet,
     ) -> Step {
-        if !self.has_work() {
-            return Step::Idle;
-        }
+        if self.has_work() { self.send_next(cx, above, ends, outlet) } else { Step::Idle }
+    }
+
+    #[inline(never)]
+    fn send_next(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        ends: &Ends,
+        outlet: &mut impl Outlet,
+    ) -> Step {
         if !self.may_send(cx.now) {
             // After a rest, what fills the window has no timer. And a peer that is asked for credit must answer.
             if !self.sent.is_empty() || self.ledger.has_message() {
@@ -140,7 +148,19 @@ impl Sender {
         };
         let Some(mut piece) = piece else { return Step::Idle };
         let mut scratch = Scratch::default();
-        let content = content(cx, above, ends.index, &piece, &mut scratch);
+        let mut packet = Transmit {
+            route: &ends.route,
+            path: ends.home,
+            traffic_class: self.traffic_class,
+            tag: None,
+            header: Header::dummy(),
+            payload: Source::default(),
+        };
+        // The headers are large, so they are written in place.
+        let Header::Reliable { rtph, is_last, wants_ack, transaction } = &mut packet.header else {
+            unreachable!("a dummy is a data packet")
+        };
+        let content = content(cx, above, ends.index, &piece, transaction, &mut scratch);
         // Its operation has been refused or given up, so it ends here.
         if content.is_none() && resend.is_none() {
             self.outbox.cut_short();
@@ -160,25 +180,21 @@ impl Sender {
         };
         cx.shared.counters.ub_retransmits += u64::from(stamp.resent);
         self.timer.start(cx.now);
-        let wants_ack = self.needs_ack(cx.now, &piece, resend.is_some());
+        *wants_ack = self.needs_ack(cx.now, &piece, resend.is_some());
         let place = (sequence - self.ledger.oldest()) as usize;
-        self.sent[place].wants_ack = wants_ack;
+        self.sent[place].wants_ack = *wants_ack;
 
-        let (rtph, is_last) = (ends.rtph(sequence, piece.msn), piece.cut.is_last);
-        let mut send = |transaction, payload| {
-            let header = Header::Reliable { rtph, is_last, wants_ack, transaction };
-            let (route, traffic_class) = (&ends.route, self.traffic_class);
-            let tag = self
-                .tags
-                .then(|| Tag { ether_type: route.link.tag_type, cci: stamp.feedback.tag() });
-            outlet.send(&Transmit { route, path: stamp.path, traffic_class, tag, header, payload })
-        };
-        let sent = content.map(|(transaction, payload)| send(Some(transaction), payload?));
-        if sent != Some(Ok(())) {
-            // It has no payload to fail on.
-            let _ = send(None, Source::default());
-        }
-        if sent == Some(Err(Fault)) {
+        (*rtph, *is_last) = (ends.rtph(sequence, piece.msn), piece.cut.is_last);
+        packet.path = stamp.path;
+        packet.tag = self
+            .tags
+            .then(|| Tag { ether_type: ends.route.link.tag_type, cci: stamp.feedback.tag() });
+        let sent = content.unwrap_or(Ok(Source::default())).and_then(|payload| {
+            packet.payload = payload;
+            outlet.send(&packet)
+        });
+        if sent.is_err() {
+            send_dummy(packet, outlet);
             self.on_fault(cx, &mut above.initiators, ends.index, place);
         }
         cx.shared.counters.ub_tx_bytes += u64::from(piece.cut.len);
@@ -248,7 +264,7 @@ impl Sender {
     }
 
     /// Returns whether it is about packets that we have sent.
-    #[inline]
+    #[inline(never)]
     pub(super) fn handle_ack(
         &mut self,
         now: Instant,
@@ -380,26 +396,36 @@ impl Sender {
     }
 }
 
-/// A packet's transaction headers and payload, unless it is a dummy by now.
-#[inline]
+/// Fills the PSN of a packet whose payload is gone.
+#[cold]
+fn send_dummy(mut packet: Transmit<'_>, outlet: &mut impl Outlet) {
+    if let Header::Reliable { transaction, .. } = &mut packet.header {
+        *transaction = None;
+    }
+    // It has no payload to fail on.
+    let _ = outlet.send(&Transmit { payload: Source::default(), ..packet });
+}
+
+/// Sets a packet's transaction `headers` and returns its payload, unless it is a dummy by now.
+#[inline(always)]
 fn content<'a>(
     cx: &Context<'_>,
     above: &'a Transactions,
     channel: u32,
     piece: &Piece,
+    headers: &mut Option<Transaction>,
     scratch: &'a mut Scratch,
-) -> Option<(Transaction, Result<Source<'a>, Fault>)> {
+) -> Option<Result<Source<'a>, Fault>> {
     let Cut { offset, len, .. } = piece.cut;
     match piece.load {
         Load::Request { ticket, .. } => {
             let attempt = Attempt { ticket, channel, msn: Some(piece.msn) };
-            let (request, payload) =
-                above.initiators.content(cx.regions, attempt, piece.cut, &mut scratch.bytes)?;
-            Some((Transaction::Request(request), payload))
+            above.initiators.content(cx.regions, attempt, piece.cut, headers, &mut scratch.bytes)
         }
         Load::Reply(Reply { mut answer, body, .. }) => {
             answer.offset = answer.offset.map(|kib| kib + (offset >> 10));
-            let payload = match body {
+            *headers = Some(Transaction::Answer(answer));
+            Some(match body {
                 Body::Empty => Ok(Source::default()),
                 Body::Value(value) => {
                     scratch.bytes[..8].copy_from_slice(&value);
@@ -421,8 +447,7 @@ fn content<'a>(
                         Err(_) => Err(Fault),
                     }
                 }
-            };
-            Some((Transaction::Answer(answer), payload))
+            })
         }
         Load::Dummy => None,
     }

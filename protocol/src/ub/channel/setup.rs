@@ -183,7 +183,7 @@ impl Channels {
     }
 
     /// The next channel of a peer's group, which is set up if need be. `None` at the limit.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn pick(&mut self, cx: &mut Context<'_>, id: PeerId) -> Option<u32> {
         let peer = cx.shared.peers.get(id).ok()?;
         let member = peer.next_member;
@@ -193,6 +193,7 @@ impl Channels {
         if self.takes_work(cx.now, *place) {
             return *place;
         }
+        std::hint::cold_path();
         let index = self.create(cx.now, peer.eid, peer.route.clone(), member)?;
         *place = Some(index);
         self.table[index as usize].peer = cx.shared.peers.hold(id).ok().map(|()| id);

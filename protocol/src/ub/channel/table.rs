@@ -92,7 +92,7 @@ impl Channels {
     }
 
     /// The channel with our number `tpn`, if the packet is from its peer's address.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, source: IpAddr, tpn: Tpn) -> Option<usize> {
         let index = *self.by_tpn.get(&tpn)? as usize;
         (self.table[index].ends.route.envelope.addresses().1 == source).then_some(index)
@@ -246,8 +246,19 @@ impl Channels {
     }
 
     /// Sends the TAACKs, acknowledgements and notifications that are owed.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn poll_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &mut Transactions,
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let is_idle = !self.has_replies() && self.observers.is_empty();
+        if is_idle { 0 } else { self.send_replies(cx, above, outlet) }
+    }
+
+    #[inline(never)]
+    fn send_replies(
         &mut self,
         cx: &mut Context<'_>,
         above: &mut Transactions,
@@ -285,7 +296,7 @@ impl Channels {
     }
 
     /// Schedules whatever a channel needs after some input.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, index: usize) {
         if self.table[index].wants_turn() {
             self.ready.wake(index);

@@ -49,10 +49,10 @@ impl Device {
     }
 
     /// Moves completions to `out`, and says how many.
-    #[inline]
+    #[inline(always)]
     pub fn poll_jfc(&mut self, jfc: JfcId, out: &mut [Completion]) -> Result<usize, Error> {
         let jfc = self.shared.jfcs.get_mut(&jfc).ok_or(Error::Unknown("completion queue"))?;
-        let count = out.len().min(jfc.entries.len());
+        let count @ 1.. = out.len().min(jfc.entries.len()) else { return Ok(0) };
         for (place, (completion, poisons)) in out.iter_mut().zip(jfc.entries.drain(..count)) {
             *place = completion;
             if poisons && let Some(queue) = self.above.initiators.queues.get_mut(&completion.jetty)
@@ -255,7 +255,7 @@ impl Device {
     ///
     /// They are apart from data, so that the caller decides which goes first. Until this is called,
     /// they merge.
-    #[inline]
+    #[inline(always)]
     pub fn poll_replies(
         &mut self,
         now: Instant,

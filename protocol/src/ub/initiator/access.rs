@@ -1,7 +1,6 @@
 //! Loads, stores and atomics of one packet, which use no jetty and no queue (section 8.3).
 
-use rustc_hash::FxHashMap;
-
+use super::table::Table;
 use super::{Attempt, Content, Cut, Outcome, Started, Ticket};
 use crate::memory::Source;
 use crate::ub::channel::Channels;
@@ -26,8 +25,7 @@ struct Access {
 
 #[derive(Debug, Default)]
 pub(in crate::ub) struct Accesses {
-    table: FxHashMap<AccessId, Access>,
-    next_tassn: u16,
+    table: Table<Access>,
     spare: Vec<Vec<u8>>,
 }
 
@@ -40,7 +38,7 @@ impl Accesses {
         self.table.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn begin(
         &mut self,
         cx: &mut Context<'_>,
@@ -55,36 +53,31 @@ impl Accesses {
             return Err(Error::Axes("a store is a plain Write; use a jetty for anything more"));
         }
         cx.shared.peers.get(peer)?;
-        let id = loop {
-            self.next_tassn = self.next_tassn.wrapping_add(1);
-            if !self.table.contains_key(&AccessId(self.next_tassn)) {
-                break AccessId(self.next_tassn);
-            }
-        };
+        let id = AccessId(self.table.free_tassn());
         let channel = channels.pick(cx, peer);
         channel.into_iter().for_each(|channel| channels.enlist_access(channel, id));
         let mut copy = self.spare.pop().unwrap_or_default();
         bytes.clone_into(&mut copy);
         let outcome = channel.is_none().then_some(Status::NoChannel);
         let channel = channel.unwrap_or_default();
-        self.table.insert(id, Access { verb, bytes: copy, channel, msn: None, outcome });
+        self.table.insert(id.0, Access { verb, bytes: copy, channel, msn: None, outcome });
         Ok(id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn is_done(&self, id: AccessId) -> bool {
-        self.table.get(&id).is_none_or(|access| access.outcome.is_some())
+        self.table.get(id.0).is_none_or(|access| access.outcome.is_some())
     }
 
     /// Forgets the access, and returns its outcome if it has one. `out` gets what a load brought.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn end(
         &mut self,
         channels: &mut Channels,
         id: AccessId,
         out: &mut [u8],
     ) -> Option<Status> {
-        let Access { bytes, channel, msn, outcome, .. } = self.table.remove(&id)?;
+        let Access { bytes, channel, msn, outcome, .. } = self.table.remove(id.0)?;
         match outcome {
             Some(Status::Success) if out.len() == bytes.len() => out.copy_from_slice(&bytes),
             Some(_) => {}
@@ -94,9 +87,9 @@ impl Accesses {
         outcome
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn start(&mut self, id: AccessId, channel: u32, msn: u32) -> Option<Started> {
-        let access = self.table.get_mut(&id)?;
+        let access = self.table.get_mut(id.0)?;
         if (access.channel, access.msn, access.outcome) != (channel, None, None) {
             return None;
         }
@@ -109,33 +102,34 @@ impl Accesses {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, attempt: Attempt) -> Option<&mut Access> {
-        self.table.get_mut(&AccessId(attempt.ticket.tassn)).filter(|access| access.is(attempt))
+        self.table.get_mut(attempt.ticket.tassn).filter(|access| access.is(attempt))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn content<'a>(
         &'a self,
         attempt: Attempt,
         cut: Cut,
+        headers: &mut Option<wire::Transaction>,
         scratch: &'a mut [u8; 16],
     ) -> Option<Content<'a>> {
         let tassn = attempt.ticket.tassn;
         let Access { verb, bytes, .. } =
-            self.table.get(&AccessId(tassn)).filter(|access| access.is(attempt))?;
-        let header = verb.header(bytes.len() as u32, 0, 0, true);
-        let payload = match verb {
+            self.table.get(tassn).filter(|access| access.is(attempt))?;
+        *headers = Some(wire::Transaction::Request(wire::Request {
+            tassn,
+            initiator: Initiator::Jetty(Self::JETTY.0),
+            ..verb.header(bytes.len() as u32, 0, 0, true)
+        }));
+        Some(Ok(match verb {
             Verb::Atomic(_, atomic) => atomic.operands(bytes.len(), scratch).into(),
             _ => Source::new(bytes, &[], 0, cut.len),
-        };
-        Some((
-            wire::Request { tassn, initiator: Initiator::Jetty(Self::JETTY.0), ..header },
-            Ok(payload),
-        ))
+        }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(
         &mut self,
         attempt: Attempt,
@@ -151,7 +145,7 @@ impl Accesses {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn conclude(&mut self, attempt: Attempt, outcome: Outcome) -> bool {
         let Some(access) = self.find(attempt) else { return false };
         let response = access.verb.fetches().then_some(access.bytes.len() as u32);

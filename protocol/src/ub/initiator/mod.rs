@@ -6,6 +6,7 @@ mod access;
 mod gates;
 mod progress;
 mod queue;
+mod table;
 mod transactions;
 
 use rustc_hash::FxHashMap;
@@ -14,7 +15,7 @@ use super::shared::Context;
 use super::{JettyId, Status};
 use crate::memory::{Fault, Memory, Regions, Source};
 use crate::wire::Chunks;
-use crate::wire::ub::{Answer, Opcode, Request, Verdict};
+use crate::wire::ub::{Answer, Opcode, Transaction, Verdict};
 
 pub use access::AccessId;
 pub(super) use access::Accesses;
@@ -68,8 +69,8 @@ pub(super) struct Cut {
     pub(super) is_last: bool,
 }
 
-/// A packet's headers and payload.
-pub(super) type Content<'a> = (Request, Result<Source<'a>, Fault>);
+/// A packet's payload, unless its memory is gone.
+pub(super) type Content<'a> = Result<Source<'a>, Fault>;
 
 /// How an attempt has ended.
 #[derive(Clone, Copy, Debug)]
@@ -104,23 +105,24 @@ pub(super) struct Initiators {
 }
 
 impl Initiators {
-    /// `None` once the attempt is over, when its memory may be gone. `scratch` is for operands.
-    #[inline]
+    /// Sets a packet's `headers`, unless the attempt is over. `scratch` is for operands.
+    #[inline(always)]
     pub(super) fn content<'a>(
         &'a self,
         regions: &Regions,
         attempt: Attempt,
         cut: Cut,
+        headers: &mut Option<Transaction>,
         scratch: &'a mut [u8; 16],
     ) -> Option<Content<'a>> {
         match attempt.ticket.jetty {
-            Accesses::JETTY => self.accesses.content(attempt, cut, scratch),
-            jetty => self.queues.get(&jetty)?.content(regions, attempt, cut, scratch),
+            Accesses::JETTY => self.accesses.content(attempt, cut, headers, scratch),
+            jetty => self.queues.get(&jetty)?.content(regions, attempt, cut, headers, scratch),
         }
     }
 
     /// Stores one packet of a response that came on `channel`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(
         &mut self,
         regions: &Regions,
@@ -149,7 +151,7 @@ impl Initiators {
     }
 
     /// Returns whether the attempt was under way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn conclude(
         &mut self,
         cx: &mut Context<'_>,

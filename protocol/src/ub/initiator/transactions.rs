@@ -152,15 +152,17 @@ impl SendQueue {
         regions: &Regions,
         attempt: Attempt,
         cut: Cut,
+        headers: &mut Option<wire::Transaction>,
         scratch: &'a mut [u8; 16],
     ) -> Option<Content<'a>> {
         let (work, nth, transaction) = self.find(attempt)?;
-        let (mut header, payload) = self.build(regions, work, nth, cut, scratch);
-        header.is_retry = transaction.is_retry;
-        Some((header, payload))
+        let (request, payload) = self.build(regions, work, nth, cut, scratch);
+        let request = wire::Request { is_retry: transaction.is_retry, ..request };
+        *headers = Some(wire::Transaction::Request(request));
+        Some(payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn build<'a>(
         &self,
         regions: &Regions,
@@ -168,7 +170,7 @@ impl SendQueue {
         nth: u32,
         cut: Cut,
         scratch: &'a mut [u8; 16],
-    ) -> Content<'a> {
+    ) -> (wire::Request, Content<'a>) {
         let is_chained = nth > 0 && work.verb.has_sequel();
         let header = wire::Request {
             tassn: (work.first_tassn + u64::from(nth)) as u16,

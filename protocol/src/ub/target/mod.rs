@@ -210,6 +210,7 @@ impl Targets {
 
     /// Returns the old value, big-endian. Nothing else touches a segment in between, because every
     /// access to one goes through its device's driver.
+    #[inline(never)]
     fn atomic(
         &self,
         cx: &Context<'_>,

@@ -44,7 +44,7 @@ impl Segments {
     }
 
     /// Checks token, rights and bounds. As the specification says, an empty range needs no token.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn locate(
         &self,
         regions: &Regions,

@@ -137,7 +137,7 @@ pub struct Header {
 
 impl Header {
     /// A header in the default partition, with no flags set.
-    #[inline]
+    #[inline(always)]
     pub fn new(service: Service, dest_qp: Qpn, psn: Psn, operation: Operation) -> Self {
         let bth = Bth {
             opcode: operation.opcode(service),
@@ -166,7 +166,7 @@ impl Header {
     }
 
     /// The bytes that the headers take on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn wire_len(&self) -> usize {
         let mut len = Bth::LEN;
         self.operation.emit(&mut len);
@@ -174,7 +174,7 @@ impl Header {
     }
 
     /// Fills `out`, which is [`wire_len`](Self::wire_len) long.
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, mut out: &mut [u8], pad: usize) {
         out.put(self.bth.to_bytes(pad));
         self.operation.emit(&mut out);
@@ -204,7 +204,7 @@ impl Operation {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn opcode(&self, service: Service) -> Opcode {
         use Position::{First, Last, Middle, Only};
         // SENDs and WRITEs number their six variants alike.
@@ -312,7 +312,7 @@ impl Operation {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit(&self, writer: &mut impl Writer) {
         match *self {
             Self::Send { immediate, invalidate, .. } => {

@@ -48,12 +48,12 @@ pub type Outgoing<'a> = seal::Outgoing<'a, Header>;
 impl Sealed for Header {
     const SEAL: Seal = Seal::ROCE;
 
-    #[inline]
+    #[inline(always)]
     fn header_len(&self) -> usize {
         self.wire_len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, place: &mut [u8], pad: usize) {
         self.emit(place, pad);
     }

@@ -15,26 +15,38 @@ pub struct Packet<'a> {
     pub payload: Chunks<'a>,
 }
 
+/// A dummy, for [`Packet::read`] to overwrite.
+impl Default for Packet<'_> {
+    #[inline]
+    fn default() -> Self {
+        Self { header: Header::dummy(), payload: Chunks::default() }
+    }
+}
+
 impl<'a> Packet<'a> {
     /// Parses a UDP payload. This skips the ICRC: see [`has_valid_icrc`].
-    #[inline]
     pub fn parse(datagram: &Datagram<'a>) -> Result<Self, Malformed> {
+        let mut packet = Self::default();
+        packet.read(datagram).map(|()| packet)
+    }
+
+    /// Does that in place, since moving headers that have only just been written stalls the CPU.
+    #[inline(always)]
+    pub fn read(&mut self, datagram: &Datagram<'a>) -> Result<(), Malformed> {
         datagram.check_length()?;
         let (bytes, mut reader) = (datagram.payload, Reader(datagram.payload.head()));
-        let (header, pad) = Header::parse(&mut reader)?;
+        let pad = self.header.read(&mut reader)?;
         let header_len = bytes.head().len() - reader.0.len();
         let padded = bytes.len().checked_sub(header_len + ICRC_LEN).ok_or(Malformed::Truncated)?;
-        if padded % 4 != 0
-            || padded < pad
-            || (padded > 0
-                && matches!(
-                    header,
-                    Header::Reliable { transaction: None, .. } | Header::Notification { .. }
-                ))
-        {
+        let is_bare = matches!(
+            self.header,
+            Header::Reliable { transaction: None, .. } | Header::Notification { .. }
+        );
+        if padded % 4 != 0 || padded < pad || (padded > 0 && is_bare) {
             return Err(Malformed::Payload);
         }
-        Ok(Self { header, payload: bytes.slice(header_len..header_len + padded - pad) })
+        self.payload = bytes.slice(header_len..header_len + padded - pad);
+        Ok(())
     }
 }
 
@@ -55,12 +67,12 @@ pub type Outgoing<'a> = seal::Outgoing<'a, Header>;
 impl Sealed for Header {
     const SEAL: Seal = Seal::UB;
 
-    #[inline]
+    #[inline(always)]
     fn header_len(&self) -> usize {
         self.wire_len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, mut place: &mut [u8], pad: usize) {
         self.emit(&mut place, pad);
     }

@@ -194,8 +194,12 @@ impl Verdict {
 }
 
 impl Transaction {
-    #[inline]
-    pub(super) fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+    /// Passes the next one to `take`, which can have each kind built in its final place.
+    #[inline(always)]
+    pub(super) fn read<T>(
+        reader: &mut Reader<'_>,
+        take: impl FnOnce(Self) -> T,
+    ) -> Result<T, Malformed> {
         let (first, second) = (reader.u32()?, reader.u32()?);
         let (opcode, tassn) = (Opcode(get(first, 24, 8) as u8), first as u16);
         let id = get(second, 0, ID_BITS);
@@ -203,18 +207,18 @@ impl Transaction {
             return Err(Malformed::Version);
         }
         if opcode.is_answer() {
-            return Ok(Self::Answer(Answer {
+            return Ok(take(Self::Answer(Answer {
                 opcode,
                 tassn,
                 initiator: id,
                 verdict: Verdict::new(get(second, 29, 3) as u8, get(second, 24, 5) as u8),
                 offset: reader.optional(opcode.has_offset(), read_offset)?,
-            }));
+            })));
         }
         let order = [Order::None, Order::Relaxed, Order::Strong].get(get(second, 28, 2) as usize);
         let is_indirect = get(second, ID_BITS, 2) == INDIRECT;
         // The extensions are read in the order in which they stand here.
-        Ok(Self::Request(Request {
+        Ok(take(Self::Request(Request {
             opcode,
             tassn,
             initiator: if is_indirect { Initiator::Context(id) } else { Initiator::Jetty(id) },
@@ -244,10 +248,10 @@ impl Transaction {
                 Ok(Notify { address, token_id, token: reader.u32()?, value: reader.u64()? })
             })?,
             token: reader.optional(flag(first, 19), Reader::u32)?,
-        }))
+        })))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, out: &mut impl Writer) {
         match self {
             Self::Request(request) => request.emit(out),
@@ -269,7 +273,7 @@ impl Transaction {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     fn emit(&self, out: &mut impl Writer) {
         let typed = |id: u32, is_indirect: bool| {
             put(INDIRECT * u32::from(is_indirect), ID_BITS, 2) | put(id, 0, ID_BITS)

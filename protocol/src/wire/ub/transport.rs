@@ -108,6 +108,7 @@ impl Bitmap {
         Report { bitmap: self.as_bytes(), ..Report::default() }.early().map(|bit| bit as usize)
     }
 
+    #[inline(always)]
     fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         let word = reader.u32()?;
         let mut bitmap = Self::new(Psn::new(word), []);
@@ -136,6 +137,7 @@ pub enum Ack {
 /// All headers of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
+#[repr(u8)]
 pub enum Header {
     /// A packet outside any channel, with the EIDs of its sender and its recipient.
     Unreliable { eids: Option<(Eid, Eid)>, transaction: Transaction },
@@ -150,6 +152,11 @@ pub enum Header {
 }
 
 impl Header {
+    #[inline]
+    pub(crate) fn dummy() -> Self {
+        Self::Reliable { rtph: Rtph::default(), is_last: true, wants_ack: false, transaction: None }
+    }
+
     /// The TPOpcode.
     #[inline]
     pub fn opcode(&self) -> u8 {
@@ -196,9 +203,9 @@ impl Header {
         }
     }
 
-    /// Also returns the number of pad bytes.
-    #[inline]
-    pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Self, usize), Malformed> {
+    /// Becomes the next headers, and returns the number of pad bytes.
+    #[inline(always)]
+    pub(super) fn read(&mut self, reader: &mut Reader<'_>) -> Result<usize, Malformed> {
         let (first, second, third, fourth) =
             (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
         let (opcode, pad, next) = (get(first, 24, 7) as u8, get(first, 20, 2), get(first, 16, 4));
@@ -206,22 +213,35 @@ impl Header {
             return Err(Malformed::Version);
         }
         let rtph = Rtph::from_words([first, second, third, fourth]);
-        let header = match opcode {
-            UNRELIABLE | RELIABLE if next > WITH_EIDS => return Err(Malformed::Opcode),
-            UNRELIABLE => Self::Unreliable {
+        if opcode != RELIABLE || next > WITH_EIDS {
+            *self = Self::parse_other(reader, (opcode, next), rtph, fourth)?;
+            return Ok(pad as usize);
+        }
+        // The channel has named both entities already.
+        reader.optional(next == WITH_EIDS, read_eids)?;
+        let (is_last, wants_ack) = (flag(first, 31), flag(third, 31));
+        *self = Self::Reliable { rtph, is_last, wants_ack, transaction: None };
+        if let Self::Reliable { transaction, .. } = self
+            && !flag(third, 30)
+        {
+            Transaction::read(reader, |read| *transaction = Some(read))?;
+        }
+        Ok(pad as usize)
+    }
+
+    /// What follows the first four words of any but a well-formed data packet.
+    #[inline(never)]
+    fn parse_other(
+        reader: &mut Reader<'_>,
+        (opcode, next): (u8, u32),
+        rtph: Rtph,
+        fourth: u32,
+    ) -> Result<Self, Malformed> {
+        Ok(match opcode {
+            UNRELIABLE if next <= WITH_EIDS => Self::Unreliable {
                 eids: reader.optional(next == WITH_EIDS, read_eids)?,
-                transaction: Transaction::parse(reader)?,
+                transaction: Transaction::read(reader, |read| read)?,
             },
-            RELIABLE => {
-                // The channel has named both entities already.
-                reader.optional(next == WITH_EIDS, read_eids)?;
-                Self::Reliable {
-                    rtph,
-                    is_last: flag(first, 31),
-                    wants_ack: flag(third, 31),
-                    transaction: reader.optional(!flag(third, 30), Transaction::parse)?,
-                }
-            }
             TPACK | TPACK_CC | TPSACK | TPSACK_CC => {
                 let congestion =
                     reader.optional(matches!(opcode, TPACK_CC | TPSACK_CC), Reader::bytes)?;
@@ -236,19 +256,18 @@ impl Header {
             EXTENSION => Self::Extension { rtph },
             CNP => Self::Notification { rtph, severity: reader.bytes::<16>()?[0] >> 6 },
             _ => return Err(Malformed::Opcode),
-        };
-        Ok((header, pad as usize))
+        })
     }
 
     /// The bytes that the headers take on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn wire_len(&self) -> usize {
         let mut len = Length::default();
         self.emit(&mut len, 0);
         len.0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, out: &mut impl Writer, pad: usize) {
         let (mut first, mut third, mut fourth) =
             (put(self.opcode(), 24, 7) | put(pad as u32, 20, 2), 0, 0);
