@@ -28,13 +28,18 @@ impl<T> FairLock<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         if !self.is_wanted()
             && let Some(guard) = self.try_lock()
         {
             return guard;
         }
+        self.wait_for_lock()
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, T> {
         self.lock_by(Instant::now() + SPIN).unwrap_or_else(|| self.sleep_for_lock())
     }
 
@@ -81,7 +86,7 @@ impl<T> FairLock<T> {
         guard
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.value.try_lock() {
             Ok(guard) => Some(guard),

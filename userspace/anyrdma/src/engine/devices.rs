@@ -131,17 +131,21 @@ impl Engine {
             (Awaited::Jfc(jfc), Some(ub)) => {
                 ub.peek_jfc(jfc).any(|kind| matches!(kind, Ub::Receive | Ub::ReceiveWrite))
             }
+            // Its caller is likely to start the next at once.
+            (Awaited::Access(access), Some(ub)) => ub.is_done(access),
             _ => false,
         }
     }
 
-    /// The protocols take turns at going first, so that a full link starves neither.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_data(&mut self, now: Instant) -> usize {
         self.queued_posts = 0;
-        if self.links.pacer.is_none() && !self.has_any_data() {
-            return 0;
-        }
+        if self.links.pacer.is_none() && !self.has_any_data() { 0 } else { self.transmit(now) }
+    }
+
+    /// The protocols take turns at going first, so that a full link starves neither.
+    #[inline(never)]
+    fn transmit(&mut self, now: Instant) -> usize {
         let Self { device, links, is_ub_first, .. } = self;
         let batch = links.budget(now);
         let Some(ub) = self.ub.as_mut().filter(|ub| ub.has_data()) else {
@@ -156,7 +160,7 @@ impl Engine {
         sent + if *is_ub_first { device.poll_transmit(now, batch, links) } else { 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_acks(&mut self, now: Instant) -> usize {
         self.ack_hold.release();
         let Self { device, ub, links, .. } = self;

@@ -54,6 +54,8 @@ const POST_BATCH: usize = 32;
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
 const SPINNING_POLLS: u32 = 32;
+/// How often one round looks for the answer to a load or a store.
+const BLOCKED_LOOKS: u32 = 16;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
@@ -235,12 +237,16 @@ impl Engine {
     /// One round: receive, run timers, transmit.
     #[inline]
     fn drive(&mut self, now: Instant, polled: Option<Awaited>) -> Round {
-        let received = self.links.receive(
-            now,
-            &mut self.device,
-            self.ub.as_mut(),
-            polled.is_some() && !self.watch.is_listening(),
-        );
+        let will_return = polled.is_some() && !self.watch.is_listening();
+        // A load or a store blocks, so its caller has nothing else to do between two looks.
+        let mut looks = if matches!(polled, Some(Awaited::Access(_))) { BLOCKED_LOOKS } else { 1 };
+        let received = loop {
+            let received = self.links.receive(now, &mut self.device, self.ub.as_mut(), will_return);
+            looks -= 1;
+            if received > 0 || looks == 0 {
+                break received;
+            }
+        };
         if self.links.intake.has_duties() {
             self.watch.summon();
         }
@@ -410,18 +416,21 @@ impl Engine {
 
     /// Has a listening background thread wake for the next timer, and for anything left unsent.
     /// One that stands by wakes soon in any case.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hand_over_leftovers(&mut self) {
         if self.watch.is_listening() {
-            let has_leftovers =
-                self.has_data() || self.has_due_replies() || self.links.has_backlog();
-            // An ACK that waits for an answer seldom needs the alarm, which is mostly set already.
-            let delay = has_leftovers
-                .then_some(LEFTOVER_DELAY)
-                .or(self.has_replies().then_some(watch::GRACE));
-            let soon = Instant::earliest(delay.map(|it| now() + it), self.links.before_sleep());
-            self.watch.wake_by(Instant::earliest(self.poll_timeout(), soon));
+            self.set_alarm();
         }
+    }
+
+    #[inline(never)]
+    fn set_alarm(&mut self) {
+        let has_leftovers = self.has_data() || self.has_due_replies() || self.links.has_backlog();
+        // An ACK that waits for an answer seldom needs the alarm, which is mostly set already.
+        let delay =
+            has_leftovers.then_some(LEFTOVER_DELAY).or(self.has_replies().then_some(watch::GRACE));
+        let soon = Instant::earliest(delay.map(|it| now() + it), self.links.before_sleep());
+        self.watch.wake_by(Instant::earliest(self.poll_timeout(), soon));
     }
 
     #[inline]
@@ -436,8 +445,16 @@ impl Engine {
     }
 
     /// Passes on events, wakes threads whose completions have come, and returns the memory that can now be unmapped.
-    #[inline]
+    #[inline(always)]
     fn tidy(&mut self) -> Vec<MmapRaw> {
+        let has_chores = !self.sleepers.is_empty()
+            || self.device.has_released()
+            || (self.observer.is_some() && self.device.has_events());
+        if has_chores { self.do_chores() } else { Vec::new() }
+    }
+
+    #[cold]
+    fn do_chores(&mut self) -> Vec<MmapRaw> {
         if let Some(observer) = &mut self.observer {
             while let Some(event) = self.device.poll_event() {
                 // An observer's users see only a status code.

@@ -163,12 +163,13 @@ impl Inlet<'_> {
         if !is_intact && let Some(rtph) = wire::ub::trimmed(datagram) {
             return ub.handle_trimmed(self.now, datagram.source, &rtph);
         }
-        match &wire::ub::Packet::parse(datagram) {
-            Ok(_) if !is_intact => self.counters.dropped_bad_icrc += 1,
-            Ok(packet) if packet.header.slot() != self.intake.slot => {
+        let packet = &mut wire::ub::Packet::default();
+        match packet.read(datagram) {
+            Ok(()) if !is_intact => self.counters.dropped_bad_icrc += 1,
+            Ok(()) if packet.header.slot() != self.intake.slot => {
                 self.counters.dropped_wrong_address += 1
             }
-            Ok(packet) => {
+            Ok(()) => {
                 let macs = head.as_chunks().0.first_chunk().copied().unwrap_or_default();
                 let link = self.intake.links[usize::from(self.link)];
                 let incoming = ub::Incoming::new(datagram, packet, WayBack { link, macs });

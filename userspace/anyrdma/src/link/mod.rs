@@ -111,7 +111,7 @@ pub(crate) trait Link {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Packet<'_>,
+        packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault>;
 
@@ -121,8 +121,8 @@ pub(crate) trait Link {
         Ok(0)
     }
 
-    /// Sends what is staged.
-    fn flush(&mut self, now: Instant);
+    /// Sends what is staged. Returns whether it needs another flush even if nothing more is.
+    fn flush(&mut self, now: Instant) -> bool;
 
     /// Whether packets wait for another flush.
     fn has_backlog(&self) -> bool;

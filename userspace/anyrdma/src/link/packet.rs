@@ -8,14 +8,8 @@ use anyrdma_protocol::{roce, ub};
 
 use crate::memory::HostMemory;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Packet<'a> {
-    Roce(&'a roce::Transmit<'a>),
-    Ub(&'a ub::Transmit<'a>),
-}
-
 /// What a link needs to know of a packet before it is built.
-pub(super) struct Outline {
+pub(crate) struct Outline {
     pub(super) port: u16,
     /// That of the process that it is for.
     pub(super) slot: u8,
@@ -24,61 +18,76 @@ pub(super) struct Outline {
     pub(super) frame_len: usize,
 }
 
-impl Packet<'_> {
-    #[inline]
-    pub(super) fn outline(self, envelope: &Envelope) -> Outline {
-        match self {
-            Self::Roce(&roce::Transmit {
-                path, traffic_class, ref header, ref payload, ..
-            }) => {
-                let frame_len =
-                    wire::roce::Outgoing::new(envelope, header, payload.len()).frame_len();
-                Outline {
-                    port: wire::roce::PORT,
-                    slot: header.bth.dest_qp.slot(),
-                    path,
-                    traffic_class,
-                    frame_len,
-                }
-            }
-            Self::Ub(&ub::Transmit {
-                path, traffic_class, tag, ref header, ref payload, ..
-            }) => {
-                let frame_len = wire::ub::Outgoing::new(envelope, header, payload.len())
-                    .with_tag(tag)
-                    .frame_len();
-                Outline {
-                    port: wire::ub::PORT,
-                    slot: header.slot(),
-                    path,
-                    traffic_class,
-                    frame_len,
-                }
-            }
-        }
-    }
+/// Links are generic over it, so that each protocol gets straight-line code.
+pub(crate) trait Packet {
+    fn outline(&self, envelope: &Envelope) -> Outline;
 
     /// Builds the frame, with its payload from this process's memory, and seals it for `ip_id`.
-    #[inline]
-    pub(super) fn emit(
-        self,
+    fn emit(
+        &self,
+        envelope: &Envelope,
+        ip_id: u16,
+        marking: Marking,
+        frame: &mut ChunksMut<'_>,
+    ) -> Result<(), Fault>;
+
+    fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
+        None
+    }
+}
+
+impl Packet for roce::Transmit<'_> {
+    #[inline(always)]
+    fn outline(&self, envelope: &Envelope) -> Outline {
+        let Self { path, traffic_class, ref header, ref payload, .. } = *self;
+        let frame_len = wire::roce::Outgoing::new(envelope, header, payload.len()).frame_len();
+        let slot = header.bth.dest_qp.slot();
+        Outline { port: wire::roce::PORT, slot, path, traffic_class, frame_len }
+    }
+
+    #[inline(always)]
+    fn emit(
+        &self,
         envelope: &Envelope,
         ip_id: u16,
         marking: Marking,
         frame: &mut ChunksMut<'_>,
     ) -> Result<(), Fault> {
-        let (Self::Roce(&roce::Transmit { mut payload, .. })
-        | Self::Ub(&ub::Transmit { mut payload, .. })) = self;
-        let len = payload.len();
-        let read = |part: &mut [u8]| payload.read(&HostMemory, part);
-        match self {
-            Self::Roce(packet) => wire::roce::Outgoing::new(envelope, &packet.header, len)
-                .with_ip_id(ip_id)
-                .emit(frame, marking, read),
-            Self::Ub(packet) => wire::ub::Outgoing::new(envelope, &packet.header, len)
-                .with_tag(packet.tag)
-                .with_ip_id(ip_id)
-                .emit(frame, marking, read),
-        }
+        let mut payload = self.payload;
+        wire::roce::Outgoing::new(envelope, &self.header, payload.len()).with_ip_id(ip_id).emit(
+            frame,
+            marking,
+            |part| payload.read(&HostMemory, part),
+        )
+    }
+
+    #[inline]
+    fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
+        Some(self)
+    }
+}
+
+impl Packet for ub::Transmit<'_> {
+    #[inline(always)]
+    fn outline(&self, envelope: &Envelope) -> Outline {
+        let Self { path, traffic_class, tag, ref header, ref payload, .. } = *self;
+        let frame_len =
+            wire::ub::Outgoing::new(envelope, header, payload.len()).with_tag(tag).frame_len();
+        Outline { port: wire::ub::PORT, slot: header.slot(), path, traffic_class, frame_len }
+    }
+
+    #[inline(always)]
+    fn emit(
+        &self,
+        envelope: &Envelope,
+        ip_id: u16,
+        marking: Marking,
+        frame: &mut ChunksMut<'_>,
+    ) -> Result<(), Fault> {
+        let mut payload = self.payload;
+        wire::ub::Outgoing::new(envelope, &self.header, payload.len())
+            .with_tag(self.tag)
+            .with_ip_id(ip_id)
+            .emit(frame, marking, |part| payload.read(&HostMemory, part))
     }
 }

@@ -69,6 +69,8 @@ pub(crate) struct Links {
     /// How often a route has been asked for again.
     pub(crate) renewals: usize,
     shm_busy_until: Instant,
+    /// A bit for each link that a flush has work for.
+    unflushed: u8,
     pub(crate) counters: LinkCounters,
     pub(crate) intake: Intake,
     pub(crate) capture: Capture,
@@ -78,6 +80,7 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn new(links: Vec<AnyLink>, intake: Intake, capture: Capture) -> Self {
         Self {
+            unflushed: (1 << links.len()) - 1,
             links,
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
@@ -96,6 +99,8 @@ impl Links {
 
     #[inline]
     pub(crate) fn shm(&mut self) -> Option<&mut ShmLink> {
+        // The caller may send on it.
+        self.unflushed |= 1 << (self.links.len() - 1);
         self.links.last_mut()?.as_shm()
     }
 
@@ -256,7 +261,18 @@ impl Links {
 
     #[inline]
     pub(crate) fn flush(&mut self, now: Instant) {
-        self.links.iter_mut().for_each(|link| link.flush(now));
+        if self.unflushed != 0 {
+            self.flush_links(now);
+        }
+    }
+
+    #[inline(never)]
+    fn flush_links(&mut self, now: Instant) {
+        for (index, link) in self.links.iter_mut().enumerate() {
+            if self.unflushed & 1 << index != 0 && !link.flush(now) {
+                self.unflushed &= !(1 << index);
+            }
+        }
     }
 
     #[inline]
@@ -290,19 +306,21 @@ impl Outlet for Links {
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let link = self.link_to(packet.route, packet.header.bth.dest_qp);
         let envelope = &self.routes[packet.route.0 as usize].envelope;
-        charge(&mut self.pacer, envelope, Packet::Roce(packet));
-        self.links[link].stage(envelope, Packet::Roce(packet), &mut self.capture)
+        charge(&mut self.pacer, envelope, packet);
+        self.unflushed |= 1 << link;
+        self.links[link].stage(envelope, packet, &mut self.capture)
     }
 
     fn send_run(&mut self, mut packet: Transmit<'_>, count: u32) -> Result<u32, Fault> {
         let Entry { link, envelope, .. } = &self.routes[packet.route.0 as usize];
+        self.unflushed |= 1 << link;
         let link = &mut self.links[*link];
         // A capture needs whole frames, and a pacer counts each.
         let goes_singly = self.capture.is_on() || self.pacer.is_some();
         let mut sent = 0;
         while sent < count && link.has_room(envelope) {
-            charge(&mut self.pacer, envelope, Packet::Roce(&packet));
-            link.stage(envelope, Packet::Roce(&packet), &mut self.capture)?;
+            charge(&mut self.pacer, envelope, &packet);
+            link.stage(envelope, &packet, &mut self.capture)?;
             packet.advance();
             sent += 1;
             if !goes_singly && let more @ 1.. = link.extend(envelope, packet, count - sent)? {
@@ -322,14 +340,16 @@ impl ub::Outlet for Links {
     #[inline]
     fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
         let ub::Route { link, envelope, .. } = packet.route;
-        charge(&mut self.pacer, envelope, Packet::Ub(packet));
-        self.links[usize::from(link.id)].stage(envelope, Packet::Ub(packet), &mut self.capture)
+        charge(&mut self.pacer, envelope, packet);
+        self.unflushed |= 1 << link.id;
+        self.links[usize::from(link.id)].stage(envelope, packet, &mut self.capture)
     }
 }
 
 #[inline]
-fn charge(pacer: &mut Option<Pacer>, envelope: &Envelope, packet: Packet<'_>) {
+fn charge(pacer: &mut Option<Pacer>, envelope: &Envelope, packet: &impl Packet) {
     if let Some(pacer) = pacer {
+        std::hint::cold_path();
         pacer.charge(packet.outline(envelope).frame_len);
     }
 }

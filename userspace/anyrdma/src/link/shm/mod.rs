@@ -321,7 +321,7 @@ impl Link for ShmLink {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Packet<'_>,
+        packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
         let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
@@ -340,7 +340,7 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    fn flush(&mut self, now: Instant) {
+    fn flush(&mut self, now: Instant) -> bool {
         for seat in Seat::among(self.unpublished) {
             self.publish(seat);
             self.last_traffic = now;
@@ -348,6 +348,7 @@ impl Link for ShmLink {
         if self.full != 0 {
             self.look_for_room(now);
         }
+        self.full != 0
     }
 
     fn has_backlog(&self) -> bool {

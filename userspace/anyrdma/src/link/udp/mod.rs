@@ -193,11 +193,11 @@ impl Link for UdpLink {
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Packet<'_>,
+        packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        match (packet, &mut self.ub) {
-            (Packet::Ub(_), Some(ub)) => ub.has_sent = true,
+        match (packet.as_roce(), &mut self.ub) {
+            (None, Some(ub)) => ub.has_sent = true,
             _ => self.roce.has_sent = true,
         }
         self.transmitter.stage(envelope, packet, capture)
@@ -212,10 +212,11 @@ impl Link for UdpLink {
         self.transmitter.extend(envelope, packet, count)
     }
 
-    fn flush(&mut self, now: Instant) {
+    fn flush(&mut self, now: Instant) -> bool {
         if self.transmitter.has_backlog() {
             self.transmitter.flush(now);
         }
+        self.transmitter.has_backlog()
     }
 
     fn has_backlog(&self) -> bool {

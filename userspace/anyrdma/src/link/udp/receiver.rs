@@ -35,7 +35,7 @@ impl Receiver {
     }
 
     /// Delivers a batch of packets, and returns its size.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
         let mut count = 0;
         while count < RECEIVE_BATCH

@@ -122,7 +122,7 @@ impl Transmitter {
     pub(super) fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Packet<'_>,
+        packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
         let Outline { port, slot, path, traffic_class, frame_len } = packet.outline(envelope);
@@ -144,7 +144,7 @@ impl Transmitter {
             len,
             segments: 1,
         };
-        if let (Packet::Roce(packet), Some(last)) = (packet, self.bursts.back())
+        if let (Some(packet), Some(last)) = (packet.as_roce(), self.bursts.back())
             && packet.may_hitch
             && last.takes(&Burst { socket: last.socket, ..alone })
         {

@@ -31,8 +31,10 @@ impl Batch {
         // The kernel limits a frame to 18 buffers, so a full batch always holds an end.
         let whole = self.buffers[..filled].iter().rposition(ends_frame).map_or(0, |last| last + 1);
         handle(&mut self.buffers[..whole]);
-        self.buffers.copy_within(whole..filled, 0);
         self.carried = filled - whole;
+        if self.carried > 0 {
+            self.buffers.copy_within(whole..filled, 0);
+        }
         filled
     }
 }

@@ -1,6 +1,7 @@
 //! The `xdp` link: our XDP program, and an AF_XDP socket on every receive queue.
 
 mod batch;
+mod moderation;
 mod program;
 mod rail;
 mod receiver;
@@ -22,6 +23,7 @@ use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use super::{Detours, Inlet, Link, LinkCounters, LinkKind, Outline, Packet};
 use crate::capture::Capture;
 use crate::host::Interface;
+use moderation::Moderation;
 use program::Program;
 use rail::{Claims, Rail};
 use receiver::Receiver;
@@ -68,6 +70,7 @@ pub(crate) struct XdpLink {
     /// After the rails, whose sockets they keep open.
     shards: Option<Shards>,
     detours: Detours,
+    moderation: Moderation,
     /// The first of this process's 256 source ports.
     first_port: u16,
     max_window: u32,
@@ -142,7 +145,14 @@ impl Link for XdpLink {
     }
 
     fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
-        self.rails.iter_mut().map(|rail| rail.receive(inlet)).sum()
+        if inlet.will_return && self.moderation.is_resting(inlet.now) {
+            return 0;
+        }
+        let count = self.rails.iter_mut().map(|rail| rail.receive(inlet)).sum();
+        if count > 0 {
+            self.moderation.on_arrivals(inlet.now, count);
+        }
+        count
     }
 
     fn before_sleep(&mut self) -> Option<Instant> {
@@ -153,17 +163,21 @@ impl Link for XdpLink {
 
     /// A packet's path is chosen only after this.
     fn has_room(&self, _: &Envelope) -> bool {
-        self.transmitters().all(Transmitter::has_room)
+        match &self.rails[..] {
+            [only] if let [transmitter] = &only.transmitters[..] => transmitter.has_room(),
+            _ => self.transmitters().all(Transmitter::has_room),
+        }
     }
 
     fn stage(
         &mut self,
         envelope: &Envelope,
-        packet: Packet<'_>,
+        packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
         let Outline { path, traffic_class, frame_len, .. } = packet.outline(envelope);
         let marking = Marking { source_port: self.source_port(path), traffic_class };
+        self.moderation.on_departure();
         let detour;
         let (transmitter, envelope) = match &mut self.rails[..] {
             [only] if only.transmitters.len() == 1 && self.detours.0.is_empty() => {
@@ -175,15 +189,19 @@ impl Link for XdpLink {
                 (transmitter, detour.as_ref().unwrap_or(envelope))
             }
         };
-        transmitter.stage(frame_len, |frame| {
-            packet.emit(envelope, 0, marking, frame)?;
-            capture.record(frame.as_chunks());
-            Ok(())
-        })
+        transmitter.stage(
+            frame_len,
+            #[inline(always)]
+            |frame| {
+                packet.emit(envelope, 0, marking, frame)?;
+                capture.record(frame.as_chunks());
+                Ok(())
+            },
+        )
     }
 
-    fn flush(&mut self, now: Instant) {
-        self.rails.iter_mut().for_each(|rail| rail.flush(now));
+    fn flush(&mut self, now: Instant) -> bool {
+        self.rails.iter_mut().fold(false, |is_busy, rail| rail.flush(now) | is_busy)
     }
 
     fn has_backlog(&self) -> bool {

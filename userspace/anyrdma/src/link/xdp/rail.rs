@@ -57,9 +57,11 @@ impl Rail {
         receivers.iter_mut().map(|receiver| receiver.receive(&mut sort)).sum()
     }
 
+    /// Returns whether any buffer has yet to come back, or the responder may stage one unasked.
     #[inline]
-    pub(super) fn flush(&mut self, now: Instant) {
-        self.transmitters.iter_mut().for_each(|transmitter| transmitter.flush(now));
+    pub(super) fn flush(&mut self, now: Instant) -> bool {
+        let has_responder = self.responder.is_some();
+        self.transmitters.iter_mut().fold(has_responder, |is_busy, it| it.flush(now) | is_busy)
     }
 
     pub(super) fn follow(&mut self, interface: &Interface) {

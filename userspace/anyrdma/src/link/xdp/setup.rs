@@ -43,6 +43,7 @@ impl XdpLink {
             rails: interfaces.iter().map(open).collect::<Result<_>>()?,
             shards: dealer.start(config).map_err(Error::system("start the threads"))?,
             detours: Detours::default(),
+            moderation: Default::default(),
             first_port: 0xC000 | u16::from(seat.slot) << 8,
             // Half the ring, which leaves room for ACKs and a second busy connection.
             max_window: ring_frames(interfaces, config) / frames_per_packet / 2,

@@ -33,6 +33,9 @@ pub(super) struct Transmitter {
     reaped: Box<[FrameDesc; FRAMES as usize]>,
     /// Buffers in the ring that the kernel has yet to take.
     unsent: u32,
+    /// The frames since the last flush, and how many flushes in a row have had several.
+    batch: u32,
+    batches_in_a_row: u8,
     stuck_since: Option<Instant>,
     /// Packets that find no buffer are dropped, so that their senders time out instead of hanging.
     is_stalled: bool,
@@ -57,6 +60,8 @@ impl Transmitter {
             free: frames,
             reaped: Box::new([FrameDesc::default(); FRAMES as usize]),
             unsent: 0,
+            batch: 0,
+            batches_in_a_row: 0,
             stuck_since: None,
             is_stalled: false,
             discarded: 0,
@@ -83,8 +88,39 @@ impl Transmitter {
     }
 
     /// Has `build` write a frame of `len` bytes, which leaves on the next flush if that succeeds.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage<E>(
+        &mut self,
+        len: usize,
+        build: impl FnOnce(&mut ChunksMut<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (Some(buffer), ..=FRAME_CAPACITY) = (self.free.last_mut(), len) else {
+            return self.stage_across(len, build);
+        };
+        buffer.set_options(0);
+        // SAFETY: a free buffer is this UMEM's, and is on neither ring.
+        let mut view = unsafe { self.umem.data_mut(buffer) };
+        view.cursor().set_pos(len);
+        build(&mut ChunksMut::from(&mut *view))?;
+        self.staged.push(*buffer);
+        self.free.pop();
+        // This one is likely to be alone too, and then need not wait for its sender's bookkeeping.
+        if self.batch == 0 && self.batches_in_a_row < 2 {
+            self.send_staged();
+        }
+        self.batch += 1;
+        // Buffers lie a page apart, so their first lines crowd each other out of the nearest cache.
+        if let Some(next) = self.free.last() {
+            // SAFETY: as above.
+            let start = unsafe { self.umem.data(next) }.contents().as_ptr().addr() as u64;
+            [0, 64, 128].into_iter().for_each(|line| prefetch(start + line));
+        }
+        Ok(())
+    }
+
+    /// The same for any number of buffers, which may not be there.
+    #[inline(never)]
+    fn stage_across<E>(
         &mut self,
         len: usize,
         build: impl FnOnce(&mut ChunksMut<'_>) -> Result<(), E>,
@@ -108,21 +144,11 @@ impl Transmitter {
             views.each_mut().map(|view| view.as_deref_mut().unwrap_or_default()),
         ))?;
         self.free.drain(first..).for_each(|buffer| self.staged.push(buffer));
-        // Buffers lie a page apart, so their first lines crowd each other out of the nearest cache.
-        if let Some(next) = self.free.last() {
-            // SAFETY: as above.
-            let start = unsafe { self.umem.data(next) }.contents().as_ptr().addr() as u64;
-            [0, 64, 128].into_iter().for_each(|line| prefetch(start + line));
-        }
+        self.batch += 1;
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn flush(&mut self, now: Instant) {
-        if self.free.len() == FRAMES as usize {
-            return;
-        }
-        let waiting = self.unsent + self.staged.len() as u32;
+    fn send_staged(&mut self) {
         self.unsent = match &mut self.ring {
             Held::Here(ring) => {
                 // SAFETY: staged buffers are not touched again until they complete.
@@ -132,6 +158,22 @@ impl Transmitter {
             Held::ByShard(crossing) => crossing.send(&self.staged),
         };
         self.staged.clear();
+    }
+
+    /// Returns whether any buffer has yet to come back.
+    #[inline]
+    pub(super) fn flush(&mut self, now: Instant) -> bool {
+        if self.free.len() == FRAMES as usize {
+            return false;
+        }
+        let waiting = self.unsent + self.staged.len() as u32;
+        if waiting > 0 {
+            self.send_staged();
+        }
+        if let batch @ 1.. = std::mem::take(&mut self.batch) {
+            self.batches_in_a_row =
+                if batch > 1 { self.batches_in_a_row.saturating_add(1) } else { 0 };
+        }
         // SAFETY: the descriptors are only written, with buffers that the kernel is done with.
         let reaped = unsafe { self.completions.consume(&mut self.reaped[..]) };
         self.free.extend_from_slice(&self.reaped[..reaped]);
@@ -142,5 +184,6 @@ impl Transmitter {
             reaped == 0 && self.unsent == waiting && (waiting > 0 || self.free.len() < MAX_CHUNKS);
         self.stuck_since = is_stuck.then(|| self.stuck_since.unwrap_or(now));
         self.is_stalled = self.stuck_since.is_some_and(|since| now - since > STALL_TIMEOUT);
+        self.free.len() < FRAMES as usize
     }
 }
