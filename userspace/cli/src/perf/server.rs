@@ -114,14 +114,17 @@ impl<'a, C: Connection> Server<'a, C> {
             if self.take_messages()? {
                 continue;
             }
+            // The rest would slow every poll: it has a fence, the clock and system calls.
+            idle_polls = idle_polls.wrapping_add(1);
+            if !idle_polls.is_multiple_of(16) {
+                continue;
+            }
             if let Some(request) = self.control.try_receive()? {
                 if let Some(summary) = self.answer(request)? {
                     return Ok(summary);
                 }
                 heard_at = Instant::now();
             }
-            // Reading the clock would slow every poll, and reading the counters takes system calls.
-            idle_polls = idle_polls.wrapping_add(1);
             if idle_polls.is_multiple_of(64) && checked_at.elapsed() > CHECK_INTERVAL {
                 checked_at = Instant::now();
                 self.connection.check()?;
