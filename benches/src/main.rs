@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod crowd;
 mod fairness;
 mod held;
 mod idle;
@@ -70,6 +71,9 @@ fn main() -> Result<ExitCode> {
     let mut all_met = ratios::run(&args)?;
     if "fairness".contains(&args.filter) {
         all_met &= fairness::run()?;
+    }
+    if "crowd".contains(&args.filter) {
+        all_met &= crowd::run()?;
     }
     if "ub held".contains(&args.filter) {
         all_met &= held::run()?;

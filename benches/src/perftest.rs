@@ -12,6 +12,8 @@ use crate::Args;
 #[derive(Clone, Copy)]
 pub(crate) enum Figure {
     Gbit,
+    /// Messages a second.
+    Rate,
     RoundTrip,
     /// For a ping-pong it halves the round trip.
     HalfTrip,
@@ -19,10 +21,11 @@ pub(crate) enum Figure {
 
 pub(crate) fn measure(args: &Args, link: &str, command: &str, figure: Figure) -> Result<f64> {
     let pair = Pair::new(&Wiring::default())?;
+    let count = if matches!(figure, Figure::Rate) { "2000000" } else { "20000" };
     let on = |host: &Host| {
         let mut run = host.namespace.command("timeout");
         run.arg("60").arg(&args.anyrdma).args(["run", "--link", link, "--"]);
-        run.args(command.split(' ')).args(["-n", "20000", "-F", "--report_gbits"]);
+        run.args(command.split(' ')).args(["-n", count, "-F", "--report_gbits"]);
         run
     };
     let mut server = on(&pair.b).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -32,9 +35,10 @@ pub(crate) fn measure(args: &Args, link: &str, command: &str, figure: Figure) ->
     let (is_served, client) = (server.wait()?.success(), client?);
     let table = String::from_utf8([client.stdout, client.stderr].concat())?;
     ensure!(is_served, "the server of {command} failed; its client printed:\n{table}");
-    // The columns are the average bandwidth and the median latency.
+    // The columns are the average bandwidth, and the message rate or the median latency.
     let (column, factor) = match figure {
         Figure::Gbit => (3, 1.0),
+        Figure::Rate => (4, 1e6),
         Figure::RoundTrip => (4, 1.0),
         Figure::HalfTrip => (4, 2.0),
     };

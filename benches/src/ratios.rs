@@ -10,7 +10,7 @@ use anyrdma_netns_tests::{memory, pair_for};
 use crate::Target::{self, AtLeast, AtMost};
 use crate::perftest::{self, Figure};
 use crate::{Args, mpi, quantile};
-use Load::{Bare, Mpi, Perf, Verbs};
+use Load::{Bare, Jumbo, Mpi, Perf, Verbs};
 
 struct Case {
     load: Load,
@@ -24,6 +24,8 @@ enum Load {
     Bare(&'static str),
     /// The arguments of `anyrdma perf`, on `xdp` unless they name a link, and the JSON key of its figure.
     Perf(&'static str, &'static str),
+    /// The same in Gbit/s, at MTU 9000.
+    Jumbo(&'static str),
     /// A link, a perftest command, and how to read its figure.
     Verbs(&'static str, &'static str, Figure),
     /// A link or `tcp`, and a collective with its bytes and its count.
@@ -34,12 +36,17 @@ const fn case(load: Load, baseline: Load, target: Target) -> Case {
     Case { load, baseline, target }
 }
 
-const CASES: [Case; 29] = [
-    case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
+const CASES: &[Case] = &[
+    case(Perf("write --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.9)),
     case(Perf("read --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("send --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
-    case(Perf("write --size 64", "msg_per_s"), Bare("xsk-rate"), AtLeast(0.8)),
-    case(Perf("send --size 64 --lat", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(1.5)),
+    case(Perf("write --size 64", "msg_per_s"), Bare("xsk-rate"), AtLeast(0.9)),
+    case(Perf("send --size 64 --lat", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(1.25)),
+    case(Perf("send --size 64 --lat", "rtt_us_p99"), Perf("send --lat", "rtt_us_p50"), AtMost(3.0)),
+    case(Perf("write --size 1M --link udp", "gbit_per_s"), Bare("gso-crc-gbit"), AtLeast(0.85)),
+    case(Jumbo("write --size 1M --link udp"), Bare("tcp-jumbo-gbit"), AtLeast(1.0)),
+    case(Perf("write --size 64 --link udp", "msg_per_s"), Bare("ucx-rate"), AtLeast(10.0)),
+    case(Verbs("udp", "ib_write_bw -s 64", Figure::Rate), Bare("ucx-rate"), AtLeast(10.0)),
     case(Perf("write --protocol ub --size 64K", "gbit_per_s"), Bare("xsk-crc-gbit"), AtLeast(0.8)),
     case(Perf("load --protocol ub", "rtt_us_p50"), Bare("xsk-rtt"), AtMost(1.3)),
     case(Perf("load --protocol ub", "rtt_us_p50"), Perf("read --lat", "rtt_us_p50"), AtMost(1.0)),
@@ -92,6 +99,9 @@ const CASES: [Case; 29] = [
         Bare("tcp-gbit"),
         AtLeast(2.0),
     ),
+    // With no kernel in their way, these show what the engine and the protocol cost.
+    case(Perf("write --size 64 --link shm", "msg_per_s"), Bare("xsk-rate"), AtLeast(20.0)),
+    case(Perf("write --size 1M --link shm", "gbit_per_s"), Bare("gso-crc-gbit"), AtLeast(2.0)),
     case(Mpi("xdp", "allreduce 1024 20000"), Mpi("tcp", "allreduce 1024 20000"), AtMost(0.8)),
     case(Mpi("xdp", "alltoall 1024 20000"), Mpi("tcp", "alltoall 1024 20000"), AtMost(0.8)),
     // That is 0.7 of the bandwidth.
@@ -103,6 +113,7 @@ impl Load {
     fn name(self) -> String {
         match self {
             Bare(name) | Perf(name, _) => name.to_owned(),
+            Jumbo(name) => format!("{name} at MTU 9000"),
             Verbs(link, command, _) => format!("{command} on {link}"),
             Mpi(link, collective) => format!("mpi {collective} on {link}"),
         }
@@ -111,7 +122,8 @@ impl Load {
     fn unit(self) -> &'static str {
         match self {
             Perf(_, key) => key,
-            Verbs(.., Figure::Gbit) => "gbit_per_s",
+            Jumbo(_) | Verbs(.., Figure::Gbit) => "gbit_per_s",
+            Verbs(.., Figure::Rate) => "msg_per_s",
             Mpi(..) => "us",
             _ => "rtt_us_p50",
         }
@@ -120,7 +132,8 @@ impl Load {
     fn measure(self, args: &Args) -> Result<f64> {
         match self {
             Bare(name) => baseline(args, name),
-            Perf(arguments, key) => perf(args, arguments, key),
+            Perf(arguments, key) => perf(args, arguments, key, None),
+            Jumbo(arguments) => perf(args, arguments, "gbit_per_s", Some(9000)),
             Verbs(link, command, figure) => perftest::measure(args, link, command, figure),
             Mpi(link, collective) => mpi::measure(args, link, collective),
         }
@@ -135,12 +148,14 @@ pub(crate) fn run(args: &Args) -> Result<bool> {
             bare.push(case.baseline.measure(args)?);
             ours.push(case.load.measure(args)?);
         }
+        let mut ratios: Vec<_> = ours.iter().zip(&bare).map(|(ours, bare)| ours / bare).collect();
         let detail = format!(
-            "{} {}, {} {}",
+            "{} {}, {} {}, round by round {}",
             case.load.unit(),
             spread(&mut ours),
             case.baseline.name(),
-            spread(&mut bare)
+            spread(&mut bare),
+            spread(&mut ratios)
         );
         all_met &= case.target.judge(
             &case.load.name(),
@@ -176,11 +191,16 @@ fn baseline(args: &Args, name: &str) -> Result<f64> {
 }
 
 /// Like the baseline: a fresh pair of namespaces, one core a side, and a second and a half.
-fn perf(args: &Args, arguments: &str, key: &str) -> Result<f64> {
+fn perf(args: &Args, arguments: &str, key: &str, mtu: Option<u32>) -> Result<f64> {
     let mut config = Config::default();
     let link = arguments.split(' ').skip_while(|&word| word != "--link").nth(1).unwrap_or("xdp");
     config.set("link", link)?;
     let pair = pair_for(config.link);
+    if let Some(mtu) = mtu {
+        for host in [&pair.a, &pair.b] {
+            host.namespace.ip(["link", "set", "eth0", "mtu", &mtu.to_string()])?;
+        }
+    }
     let on_core = |host: &Host, core: &str| {
         let mut command = host.namespace.command("taskset");
         command

@@ -1,0 +1,134 @@
+//! A few busy queue pairs, alone and among 10,000 connected ones.
+
+use std::alloc::System;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use anyrdma::{
+    Access, Completion, CompletionQueue, Config, Domain, Endpoint, LinkChoice, QpOptions,
+    QueuePair, Region, Request,
+};
+use anyrdma_lab::{Host, Pair, Wiring};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+use crate::{Target, quantile};
+
+const CROWD: usize = 10_000;
+const BUSY: usize = 8;
+const DEPTH: u32 = 32;
+/// A few percent show only in many short runs, each beside its counterpart.
+const RUN: Duration = Duration::from_millis(30);
+const ROUNDS: usize = 100;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+struct Side {
+    domain: Domain,
+    completions: CompletionQueue,
+    memory: Region,
+}
+
+/// Two endpoints on a veth pair of their own.
+struct Cable {
+    near: Side,
+    far: Side,
+    _pair: Pair,
+}
+
+pub(crate) fn run() -> Result<bool> {
+    let cables = [Cable::new()?, Cable::new()?];
+    let before = heap_bytes();
+    let crowd = cables[1].connect(CROWD - BUSY, 1)?;
+    let each = (heap_bytes() - before) as f64 / (2 * crowd.len()) as f64;
+    let busy = [cables[0].connect(BUSY, DEPTH)?, cables[1].connect(BUSY, DEPTH)?];
+
+    // The far end of the cable in use is polled, as `perf serve` would.
+    let in_use = AtomicUsize::new(0);
+    let mut ratios = thread::scope(|scope| {
+        scope.spawn(|| {
+            while let Some(cable) = cables.get(in_use.load(Ordering::Relaxed)) {
+                cable.far.completions.poll(&mut [Completion::default()])?;
+            }
+            anyhow::Ok(())
+        });
+        let rate = |nth: usize| {
+            in_use.store(nth, Ordering::Relaxed);
+            cables[nth].rate(&busy[nth])
+        };
+        let ratios: Result<Vec<_>> = (0..ROUNDS).map(|_| Ok(rate(1)? / rate(0)?)).collect();
+        in_use.store(usize::MAX, Ordering::Relaxed);
+        ratios
+    })?;
+    let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&mut ratios, share));
+    let detail = format!(
+        "of the rate of {BUSY} queue pairs alone, over {ROUNDS} pairs of runs (quartiles {low:.3} and {high:.3})"
+    );
+    let keeps_rate = Target::AtLeast(0.9).judge("crowd: 64 B writes among 10,000", median, &detail);
+    let detail = "on the heap after a write, with its handle and queues of one entry";
+    Ok(keeps_rate & Target::AtMost(2048.0).judge("crowd: bytes per queue pair", each, detail))
+}
+
+fn heap_bytes() -> usize {
+    let counts = HEAP.stats();
+    counts.bytes_allocated - counts.bytes_deallocated
+}
+
+impl Cable {
+    fn new() -> Result<Self> {
+        let (pair, mut config) = (Pair::new(&Wiring::default())?, Config::default());
+        config.link = LinkChoice::Xdp;
+        let open = |host: &Host| {
+            let endpoint = host.namespace.run(|| Endpoint::open(&config))??;
+            let (domain, completions) = (endpoint.domain(), endpoint.completion_queue(1024)?);
+            anyhow::Ok(Side { memory: domain.region(64, Access::all())?, domain, completions })
+        };
+        Ok(Self { near: open(&pair.a)?, far: open(&pair.b)?, _pair: pair })
+    }
+
+    /// Connections that have each carried a write.
+    fn connect(&self, count: usize, depth: u32) -> Result<Vec<[QueuePair; 2]>> {
+        let mut options = QpOptions::default();
+        (options.send_depth, options.receive_depth) = (depth, 1);
+        (options.segments, options.max_inline) = (1, 0);
+        let create = |side: &Side| side.domain.queue_pair(&side.completions, options.clone());
+        let mut connections = Vec::with_capacity(count);
+        for _ in 0..count {
+            let [near, far] = [create(&self.near)?, create(&self.far)?];
+            near.connect(&far.address())?;
+            far.connect(&near.address())?;
+            near.post(self.write())?;
+            self.near.completions.wait(PATIENCE)?;
+            connections.push([near, far]);
+        }
+        Ok(connections)
+    }
+
+    fn write(&self) -> Request<'_> {
+        Request::write(&self.near.memory, self.far.memory.remote())
+    }
+
+    /// Writes per second, with every queue kept full.
+    fn rate(&self, connections: &[[QueuePair; 2]]) -> Result<f64> {
+        let post = |nth: u64| connections[nth as usize][0].post(self.write().id(nth));
+        let (start, count) = (Instant::now(), connections.len() as u64);
+        let (mut posted, mut finished) = (count * u64::from(DEPTH), 0);
+        (0..posted).try_for_each(|nth| post(nth % count))?;
+        let mut batch = [Completion::default(); 64];
+        while finished < posted {
+            let goes_on = start.elapsed() < RUN;
+            for completion in self.near.completions.poll(&mut batch)? {
+                self.near.completions.check(completion)?;
+                finished += 1;
+                if goes_on {
+                    post(completion.id)?;
+                    posted += 1;
+                }
+            }
+        }
+        Ok(finished as f64 / start.elapsed().as_secs_f64())
+    }
+}
