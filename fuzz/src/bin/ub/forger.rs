@@ -234,8 +234,9 @@ impl<'a> Game<'a> {
         let net = &mut self.net;
         net.heal();
         net.is_traced = false;
-        // Each failure may suspend its jetty anew.
-        for _ in 0..=self.posted {
+        // A forger can have a channel waited for, and then kept, for ten minutes each. Every failure
+        // may also suspend its jetty anew.
+        for _ in 0..self.posted + 3 {
             net.run_for(Duration::from_secs(700));
             self.pairs.iter().for_each(|pair| _ = net[A].device.resume(pair.ours.id));
         }
