@@ -130,6 +130,45 @@ fn a_peer_that_asks_without_end_and_takes_no_answer_is_held_back() {
 }
 
 #[test]
+fn two_ends_that_a_forger_has_put_out_of_step_do_not_keep_each_other_awake() {
+    let ways = [Retransmission::GoBackN, Retransmission::Selective];
+    for (retransmission, algorithm) in
+        ways.into_iter().flat_map(|way| ["swift", "caqm"].map(|it| (way, it)))
+    {
+        let mut net = Net::with(2, |settings| {
+            settings.congestion =
+                anyrdma_protocol::congestion::Registry::default().build(algorithm).unwrap();
+            (settings.tuning.extension, settings.channels) = (true, 1);
+            settings.retransmission = retransmission;
+        });
+        let (pair, source) = (net.pair(Mode::Roi), net[B].area(&[0; 8]));
+        net.warm_up(pair);
+        // The loads are answered, but more packets stay unacknowledged than a shrunken window holds.
+        net.hinder(None, |seen| matches!(seen.header, Header::Ack { .. }));
+        for _ in 0..3 {
+            let status = net.access(pair.peer, Verb::Read(source.place), &mut [0; 8]);
+            assert_eq!(status, Status::Success);
+        }
+        for from in [A, B] {
+            let last = net
+                .trace
+                .iter()
+                .rfind(|seen| seen.from == from && seen.header.transaction().is_some())
+                .unwrap()
+                .header;
+            let last = *last.rtph().unwrap();
+            let rtph = Rtph { psn: Psn::new(last.psn.get() + 1), ..last };
+            let dummy =
+                Header::Reliable { rtph, is_last: true, wants_ack: false, transaction: None };
+            net.inject(1 - from, &frame(&envelope(from, 1 - from), &dummy, &[]));
+        }
+        net.heal();
+        net.run_for(Duration::from_secs(700));
+        assert_eq!([A, B].map(|host| net[host].device.channels()), [(0, 0); 2], "{algorithm}");
+    }
+}
+
+#[test]
 fn peers_that_never_fill_their_holes_leave_others_their_recovery() {
     let mut net = Net::with(2, |settings| settings.channels = 16);
     let (pair, sink, source) = (net.pair(Mode::Roi), net[A].area(&[0; 8]), net[B].area(&[0; 8]));

@@ -231,7 +231,7 @@ impl Channel {
             (Ok(true), Some(handshake)) => handshake.is_due = true,
             (Ok(_), _) => {}
             // Only answers are unacknowledged. A peer that was merely stopped still counts on the channel.
-            (Err(_), None) if !is_needed => self.sender.rest(),
+            (Err(_), None) if !is_needed && !self.sender.is_contradicted => self.sender.rest(),
             (Err(_), _) => return Err(silence),
         }
         if self.next_checkup > cx.now {

@@ -38,6 +38,9 @@ pub(super) struct Sender {
     tags: bool,
     /// We have gone back, and not advanced since.
     recovering: bool,
+    /// The answer to the latest retry was about packets that are not in flight. Only forged ones
+    /// put two ends so far out of step, and no retry mends that.
+    pub(super) is_contradicted: bool,
 }
 
 /// Where a packet's payload lies for the moment that it is built.
@@ -84,6 +87,7 @@ impl Sender {
             traffic_class: if congestion.needs().contains(Needs::ECN) { ECN_CAPABLE } else { 0 },
             tags: congestion.needs().contains(Needs::TAG),
             recovering: false,
+            is_contradicted: false,
         }
     }
 
@@ -275,6 +279,7 @@ impl Sender {
         let oldest = self.ledger.oldest();
         let end = rtph.psn.widen(oldest) + u64::from(*ack != Ack::Gap);
         if !(oldest..=self.ledger.fresh()).contains(&end) || matches!(ack, Ack::Other(..)) {
+            self.is_contradicted = true;
             return false;
         }
         let mut timing = Timing::Implied;
@@ -366,7 +371,7 @@ impl Sender {
         cx.shared.counters.ub_timeouts += 1;
         self.retries.spend()?;
         self.timer.start(cx.now);
-        self.recovering = false;
+        (self.recovering, self.is_contradicted) = (false, false);
         if self.ledger.is_selective() {
             self.ledger.on_silence(cx.now);
         } else {
@@ -379,6 +384,7 @@ impl Sender {
     pub(super) fn rest(&mut self) {
         self.retries.reload();
         self.timer.reset();
+        self.is_contradicted = false;
     }
 
     /// Whether the peer may still wait for a TAACK or a response.
