@@ -120,14 +120,25 @@ fn exercise_roce(link: LinkChoice, extension: bool) {
     // The first rounds size the window's records, and set up the threads' locks. The first
     // loss allocates a table of paths, and a stalled host can look like one at any time.
     let Some(switch) = switch else { return assert!((0..10).any(|_| allocations_in(1000) == 0)) };
+    // On `udp` the switch counts whole bursts, so a few rounds may lose none of A's.
+    let allocations_through_a_loss = || {
+        let resent = || near.counters().transport.retransmits;
+        let (before, mut allocations) = (resent(), 0);
+        let has_resent = (0..100).any(|_| {
+            allocations += allocations_in(20);
+            resent() > before
+        });
+        assert!(has_resent, "nothing is lost on {link:?}");
+        allocations
+    };
     switch.lose_one_percent();
-    exercise(20);
+    allocations_through_a_loss();
     switch.heal();
     exercise(200);
     assert_eq!(allocations_in(1000), 0);
     switch.lose_one_percent();
     // The pool of early packets grows until it fits the most that there have been.
-    assert!((0..if extension { 50 } else { 1 }).any(|_| allocations_in(20) == 0));
+    assert!((0..if extension { 50 } else { 1 }).any(|_| allocations_through_a_loss() == 0));
     let sent = near.counters().transport;
-    assert!(sent.tx_packets > 150_000 && sent.retransmits > 0, "{sent:?}");
+    assert!(sent.tx_packets > 150_000, "{sent:?}");
 }
