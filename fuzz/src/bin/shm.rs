@@ -95,6 +95,10 @@ mod memory {
         pub(crate) fn prefetch(&self, offset: usize) {
             assert!((RING.bytes..RING.bytes + RING.size).contains(&offset));
         }
+
+        pub(crate) fn claim(&self, offset: usize) {
+            self.prefetch(offset);
+        }
     }
 }
 

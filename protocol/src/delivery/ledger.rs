@@ -273,7 +273,8 @@ impl Ledger {
         {
             self.chunk.left = self.chunk.left.max(1);
         }
-        let (starts_chunk, path) = (self.chunk.left == 0, self.choose_path(now));
+        let path = self.choose_path(now);
+        let starts_chunk = self.chunk.left + 1 == self.chunk.size;
         let (mut left, mut resent) = (bytes, 0);
         for nth in 0..packets {
             let bytes = left.min(self.mtu.into());
@@ -344,13 +345,20 @@ impl Ledger {
         self.depart(now, Departure { packets, bytes, backlog, path, resent: false });
     }
 
+    /// The path of the next packet, for a sender that records it only after it has left.
     #[inline(always)]
-    pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
+    pub(crate) fn next_path(&mut self, now: Instant) -> PathId {
         if self.chunk.left == 0 {
             (self.chunk.path, self.chunk.left) = (self.paths.choose(now), self.chunk.size);
         }
-        self.chunk.left -= 1;
         self.chunk.path
+    }
+
+    #[inline(always)]
+    pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
+        let path = self.next_path(now);
+        self.chunk.left -= 1;
+        path
     }
 
     #[inline(always)]

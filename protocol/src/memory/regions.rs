@@ -160,18 +160,23 @@ impl Regions {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_if_unused(&mut self, index: usize) {
         let Region { state, pins, .. } = self.regions[index];
-        if pins == 0 && state != State::Open {
-            let region = self.regions.remove(index);
-            // The key may have passed to a replacement.
-            if self.by_key.get(&region.key) == Some(&index) {
-                self.by_key.remove(&region.key);
-            }
-            if state == State::Retiring {
-                self.released.push(region.registration);
-            }
+        if state != State::Open && pins == 0 {
+            self.remove(index);
+        }
+    }
+
+    #[cold]
+    fn remove(&mut self, index: usize) {
+        let region = self.regions.remove(index);
+        // The key may have passed to a replacement.
+        if self.by_key.get(&region.key) == Some(&index) {
+            self.by_key.remove(&region.key);
+        }
+        if region.state == State::Retiring {
+            self.released.push(region.registration);
         }
     }
 
@@ -249,9 +254,7 @@ impl Regions {
         for span in spans {
             let region = &mut self.regions[span.region as usize];
             region.pins -= 1;
-            if region.state != State::Open {
-                self.remove_if_unused(span.region as usize);
-            }
+            self.remove_if_unused(span.region as usize);
         }
     }
 

@@ -20,7 +20,6 @@ pub struct SendRequest<'a> {
 /// An operation, with what it needs to know of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum Verb {
     /// Fills the peer's next receive buffer. For RC and UC.
     Send {

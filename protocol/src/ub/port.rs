@@ -110,6 +110,38 @@ pub trait Outlet {
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
 }
 
+/// An outlet with no room, for callers that send only when they poll.
+pub(super) struct Shut;
+
+impl Outlet for Shut {
+    #[inline(always)]
+    fn has_room(&mut self, _: &Route) -> bool {
+        false
+    }
+
+    fn send(&mut self, _: &Transmit<'_>) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// An outlet that has room only while it is open.
+pub(super) struct Gated<'a, O> {
+    pub(super) is_open: bool,
+    pub(super) outlet: &'a mut O,
+}
+
+impl<O: Outlet> Outlet for Gated<'_, O> {
+    #[inline(always)]
+    fn has_room(&mut self, route: &Route) -> bool {
+        self.is_open && self.outlet.has_room(route)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
+        self.outlet.send(packet)
+    }
+}
+
 /// What came of offering a channel the chance to send one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {

@@ -40,7 +40,6 @@ bitflags::bitflags! {
 /// An operation, with what it needs to know of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum Verb {
     /// Fills one of the recipient's receive buffers, with an immediate for its completion.
     Send(Recipient, Option<u64>),

@@ -14,6 +14,8 @@ use crate::memory::{Access, DomainId, Regions, Segment, Span};
 #[derive(Debug, Default)]
 pub(super) struct Shared {
     pub(super) jfcs: FxHashMap<JfcId, Jfc>,
+    /// One that is known to be empty. Polls mostly ask for it again, and then need no lookup.
+    pub(super) empty_jfc: Option<JfcId>,
     pub(super) peers: Peers,
     pub(super) counters: Counters,
     /// Jetties that may have something to release.
@@ -55,6 +57,7 @@ impl Shared {
     /// Uses a reservation, or gives it back.
     #[inline]
     pub(super) fn complete(&mut self, jfc: JfcId, entry: Option<(Completion, bool)>) {
+        self.empty_jfc = None;
         match (self.jfcs.get_mut(&jfc), entry) {
             (Some(jfc), Some(entry)) => jfc.entries.push_back(entry),
             (Some(jfc), None) => jfc.room += 1,

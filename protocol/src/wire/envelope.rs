@@ -131,21 +131,32 @@ impl Envelope {
         source_port: u16,
         destination_port: u16,
     ) {
-        let udp = self.header_len() - UdpHeader::LEN;
-        if self.ipv4_sum.is_some() {
-            frame[..IPV4_END].copy_from_slice(&self.masked[..IPV4_END]);
-            put(frame, IP + 2, (len - IP) as u16);
-        } else {
-            frame[..IPV6_END].copy_from_slice(&self.masked);
-            put(frame, IP + 4, (len - udp) as u16);
+        let ports = [source_port, destination_port];
+        match self.ipv4_sum {
+            Some(_) => self.copy_to::<IPV4_END>(frame, (IP + 2, IP), len, ports),
+            None => self.copy_to::<IPV6_END>(frame, (IP + 4, IP + Ipv6Header::LEN), len, ports),
         }
-        put(frame, udp, source_port);
-        put(frame, udp + 2, destination_port);
-        put(frame, udp + 4, (len - udp) as u16);
+    }
+
+    /// `field` is where the IP header has its length, which counts from `start`.
+    #[inline(always)]
+    fn copy_to<const END: usize>(
+        &self,
+        frame: &mut [u8],
+        (field, start): (usize, usize),
+        len: usize,
+        [source_port, destination_port]: [u16; 2],
+    ) {
+        let (headers, udp) = (&mut frame[..END], END - UdpHeader::LEN);
+        headers.copy_from_slice(&self.masked[..END]);
+        put(headers, field, (len - start) as u16);
+        put(headers, udp, source_port);
+        put(headers, udp + 2, destination_port);
+        put(headers, udp + 4, (len - udp) as u16);
     }
 
     /// Sets the ID, which is otherwise 0, and which IPv6 lacks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_id(&self, frame: &mut [u8], id: u16) {
         if self.is_ipv4() {
             put(frame, IPV4_ID, id);
@@ -156,6 +167,7 @@ impl Envelope {
     #[inline(always)]
     pub(super) fn unmask(&self, frame: &mut [u8], len: usize, traffic_class: u8) {
         if let Some(sum) = self.ipv4_sum {
+            let frame = &mut frame[..IPV4_END];
             let id = u16::from_be_bytes([frame[IPV4_ID], frame[IPV4_ID + 1]]);
             let sum =
                 [(len - IP) as u16, traffic_class.into(), id].into_iter().fold(sum, |sum, word| {
@@ -164,16 +176,17 @@ impl Envelope {
                 });
             (frame[IP + 1], frame[IP + 8]) = (traffic_class, HOP_LIMIT);
             put(frame, IP + 10, !sum);
+            put(frame, IPV4_END - 2, 0);
         } else {
             frame[IP..][..4]
                 .copy_from_slice(&(6 << 28 | u32::from(traffic_class) << 20).to_be_bytes());
             frame[IP + 7] = HOP_LIMIT;
+            put(frame, IPV6_END - 2, 0);
         }
-        put(frame, self.header_len() - 2, 0);
     }
 }
 
-#[inline]
+#[inline(always)]
 fn put(frame: &mut [u8], offset: usize, field: u16) {
     frame[offset..][..2].copy_from_slice(&field.to_be_bytes());
 }

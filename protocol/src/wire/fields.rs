@@ -5,7 +5,7 @@ use crate::wire::Malformed;
 pub(super) struct Reader<'a>(pub(super) &'a [u8]);
 
 impl<'a> Reader<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn slice(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
         self.0.split_off(..len).ok_or(Malformed::Truncated)
     }
@@ -20,6 +20,13 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     pub(super) fn u32(&mut self) -> Result<u32, Malformed> {
         self.bytes().map(u32::from_be_bytes)
+    }
+
+    /// Several at the price of one check.
+    #[inline(always)]
+    pub(super) fn words<const N: usize>(&mut self) -> Result<[u32; N], Malformed> {
+        let (words, _) = self.slice(4 * N)?.as_chunks();
+        Ok(std::array::from_fn(|nth| u32::from_be_bytes(words[nth])))
     }
 
     #[inline(always)]
@@ -45,6 +52,12 @@ pub(super) trait Writer {
     #[inline(always)]
     fn u32(&mut self, field: u32) {
         self.bytes(&field.to_be_bytes());
+    }
+
+    /// Several at the price of one check.
+    #[inline(always)]
+    fn words<const N: usize>(&mut self, fields: [u32; N]) {
+        self.bytes(fields.map(u32::to_be_bytes).as_flattened());
     }
 
     #[inline(always)]

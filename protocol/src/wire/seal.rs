@@ -8,6 +8,8 @@ use super::{ChunksMut, envelope, roce, ub};
 pub(super) const ICRC_LEN: usize = 4;
 /// Both protocols' first header is at least this long.
 const TRANSPORT_START: usize = 12;
+/// The CRC of any bytes that end in their own.
+const RESIDUE: u32 = 0x2144_DF1C;
 
 /// What tells one protocol's ICRC from the other's.
 #[derive(Clone, Copy, Debug)]
@@ -53,32 +55,29 @@ impl Seal {
     }
 
     /// Whether the datagram is whole and ends in the right ICRC.
-    #[inline]
+    #[inline(always)]
     pub(super) fn holds(self, datagram: &Datagram<'_>) -> bool {
         let (packet, len) = (datagram.payload, datagram.payload.len());
         let Some(start) = packet.head().first_chunk::<TRANSPORT_START>() else { return false };
         if datagram.check_length().is_err() || len < TRANSPORT_START + ICRC_LEN {
             return false;
         }
-        let rest = packet.slice(TRANSPORT_START..len - ICRC_LEN);
-        let seal = match datagram.ip_header.len() {
-            20 => self.after_masked::<{ 20 + 8 + TRANSPORT_START }>(datagram, start),
-            _ => self.after_masked::<{ 40 + 8 + TRANSPORT_START }>(datagram, start),
-        };
-        let (icrc, trailer) = (seal.compute(rest.parts()), packet.slice(len - ICRC_LEN..len));
-        match trailer.head().first_chunk() {
-            Some(whole) => *whole == icrc,
-            None => trailer.parts().flatten().eq(&icrc),
+        let mut crc = Hasher::new_with_initial(self.initial);
+        match datagram.ip_header.len() {
+            20 => crc.update(&self.masked::<{ 20 + 8 + TRANSPORT_START }>(datagram, start)),
+            _ => crc.update(&self.masked::<{ 40 + 8 + TRANSPORT_START }>(datagram, start)),
         }
+        packet.slice(TRANSPORT_START..len).parts().for_each(|part| crc.update(part));
+        crc.finalize() == RESIDUE
     }
 
-    /// The seal for what follows a packet's first `LEN` bytes, which end with `start`.
+    /// A packet's first `LEN` bytes, which end with `start`, as its ICRC counts them.
     #[inline(always)]
-    fn after_masked<const LEN: usize>(
+    fn masked<const LEN: usize>(
         self,
         datagram: &Datagram<'_>,
         start: &[u8; TRANSPORT_START],
-    ) -> Self {
+    ) -> [u8; LEN] {
         let mut headers = [0; LEN];
         let (outer, transport) = headers.split_at_mut(LEN - TRANSPORT_START);
         let (ip, udp) = outer.split_at_mut(outer.len() - 8);
@@ -87,7 +86,7 @@ impl Seal {
         envelope::mask(outer);
         transport.copy_from_slice(start);
         self.swap_variant(transport, 0xFF);
-        self.after(&headers)
+        headers
     }
 }
 

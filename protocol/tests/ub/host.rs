@@ -32,6 +32,8 @@ pub(crate) struct Ram {
     pub(crate) bytes: Vec<u8>,
     pub(crate) log: RefCell<Vec<Touch>>,
     pub(crate) is_quiet: bool,
+    /// Reads fail, as if it had been unmapped.
+    pub(crate) is_gone: bool,
 }
 
 impl Ram {
@@ -50,6 +52,9 @@ impl Ram {
 
 impl Memory for Ram {
     fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
+        if self.is_gone {
+            return Err(Fault);
+        }
         out.copy_from_slice(&self.bytes[self.touch(address, out.len(), None)]);
         Ok(())
     }

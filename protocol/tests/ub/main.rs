@@ -9,5 +9,6 @@ mod network;
 mod operations;
 mod programs;
 mod rules;
+mod shortcuts;
 mod state;
 mod wire;

@@ -1,12 +1,13 @@
 //! Hosts, the frames between them and the clock.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{self, Fault, Memory, Regions};
 use anyrdma_protocol::ub::*;
 use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
 use anyrdma_protocol::wire::ub::{self as wire, Header, Outgoing, Packet, Transaction};
@@ -74,6 +75,10 @@ pub(crate) struct Net {
     pub(crate) trace: Vec<Seen>,
     pub(crate) is_traced: bool,
     pub(crate) fate: Fate,
+    /// Whether accesses and responses may leave without waiting for a poll.
+    pub(crate) takes_shortcuts: bool,
+    /// The packets that have done so.
+    pub(crate) shortcuts: usize,
     /// By time, and then in the order of their making.
     events: BTreeMap<(Instant, u64), (usize, Event)>,
     /// By host: its timer's event, and when its link is free.
@@ -90,19 +95,37 @@ pub(crate) struct Pair {
     pub(crate) jfr: JfrId,
 }
 
-struct Wire<'a> {
-    ram: &'a Ram,
+/// A host's RAM, for its device and its link at once.
+#[derive(Clone, Copy)]
+struct Bus<'a, 'b>(&'a RefCell<&'b mut Ram>);
+
+impl Memory for Bus<'_, '_> {
+    fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
+        self.0.borrow().read(address, out)
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.0.borrow_mut().write(address, bytes)
+    }
+
+    fn atomic(&mut self, address: u64, atomic: memory::Atomic) -> Result<u64, Fault> {
+        self.0.borrow_mut().atomic(address, atomic)
+    }
+}
+
+struct Wire<'a, 'b> {
+    ram: Bus<'a, 'b>,
     frames: Vec<(Header, u8, Vec<u8>, Vec<u8>)>,
 }
 
-impl Outlet for Wire<'_> {
+impl Outlet for Wire<'_, '_> {
     fn has_room(&mut self, _: &Route) -> bool {
         true
     }
 
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let (mut source, mut payload) = (packet.payload, vec![0; packet.payload.len()]);
-        source.read(self.ram, &mut payload)?;
+        source.read(&self.ram, &mut payload)?;
         let frame = frame(&packet.route.envelope, &packet.header, &payload);
         self.frames.push((packet.header, packet.path.0, payload, frame));
         Ok(())
@@ -146,6 +169,8 @@ impl Net {
             trace: Vec::new(),
             is_traced: true,
             fate: Box::new(|_| vec![Duration::ZERO]),
+            takes_shortcuts: true,
+            shortcuts: 0,
             events: BTreeMap::new(),
             clocks: vec![(None, Instant::ZERO); hosts],
             touched: Vec::new(),
@@ -221,10 +246,22 @@ impl Net {
         jobs.into_iter().for_each(|job| self.try_post(pair, job).unwrap());
     }
 
+    pub(crate) fn begin_access(
+        &mut self,
+        peer: PeerId,
+        verb: Verb,
+        bytes: &[u8],
+    ) -> Result<AccessId, Error> {
+        let (now, takes_shortcuts) = (self.now, self.takes_shortcuts);
+        self.offer_shortcut(A, |device, regions, wire| match takes_shortcuts {
+            true => device.launch_access(now, regions, (peer, verb), bytes, wire),
+            false => device.begin_access(now, regions, peer, verb, bytes),
+        })
+    }
+
     /// A load, a store or an atomic from host A.
     pub(crate) fn access(&mut self, peer: PeerId, verb: Verb, bytes: &mut [u8]) -> Status {
-        let (now, Host { device, regions, .. }) = (self.now, &mut self[A]);
-        let access = device.begin_access(now, regions, peer, verb, bytes).unwrap();
+        let access = self.begin_access(peer, verb, bytes).unwrap();
         self.run_until(|net| net[A].device.is_done(access));
         self[A].device.end_access(access, bytes).unwrap()
     }
@@ -261,21 +298,39 @@ impl Net {
     pub(crate) fn inject(&mut self, to: usize, frame: &[u8]) {
         let datagram = Datagram::parse_ethernet(frame.into()).unwrap();
         assert!(wire::has_valid_icrc(&datagram));
-        let (now, Host { device, regions, ram, .. }) = (self.now, &mut self[to]);
-        if let Ok(packet) = Packet::parse(&datagram) {
-            let way_back = WayBack { link: link(), ..WayBack::default() };
-            device.handle_packet(now, regions, &Incoming::new(&datagram, &packet, way_back), ram);
-        }
+        let Ok(packet) = Packet::parse(&datagram) else { return };
+        let way_back = WayBack { link: link(), ..WayBack::default() };
+        let incoming = &Incoming::new(&datagram, &packet, way_back);
+        let (now, takes_shortcuts) = (self.now, self.takes_shortcuts);
+        self.offer_shortcut(to, |device, regions, wire| match takes_shortcuts {
+            true => device.handle_and_respond(now, regions, incoming, &mut { wire.ram }, wire),
+            false => device.handle_packet(now, regions, incoming, &mut wire.ram),
+        });
     }
 
-    fn pump(&mut self, index: usize) {
-        let (now, host) = (self.now, &mut self.hosts[index]);
-        let mut wire = Wire { ram: &host.ram, frames: Vec::new() };
-        while host.device.has_data() || host.device.has_replies() {
-            host.device.poll_transmit(now, &mut host.regions, 32, &mut wire);
-            host.device.poll_replies(now, &mut host.regions, &mut wire);
-        }
-        for (header, path, payload, frame) in wire.frames {
+    fn offer_shortcut<T>(
+        &mut self,
+        index: usize,
+        action: impl FnOnce(&mut Device, &mut Regions, &mut Wire<'_, '_>) -> T,
+    ) -> T {
+        self.touched.push(index);
+        let (outcome, sent) = self.with_wire(index, action);
+        self.shortcuts += sent;
+        outcome
+    }
+
+    /// Puts on its way what `action` sends, and returns its outcome and the number of packets.
+    fn with_wire<T>(
+        &mut self,
+        index: usize,
+        action: impl FnOnce(&mut Device, &mut Regions, &mut Wire<'_, '_>) -> T,
+    ) -> (T, usize) {
+        let (now, Host { device, regions, ram, .. }) = (self.now, &mut self.hosts[index]);
+        let ram = RefCell::new(ram);
+        let mut wire = Wire { ram: Bus(&ram), frames: Vec::new() };
+        let (outcome, frames) = (action(device, regions, &mut wire), wire.frames);
+        let count = frames.len();
+        for (header, path, payload, frame) in frames {
             let seen = Seen { tick: tick(), at: now, from: index, header, path, payload };
             let to = u32::from_be_bytes(*frame[30..].first_chunk().unwrap()) as usize & 0xFF_FFFF;
             let free = &mut self.clocks[index].1;
@@ -288,6 +343,17 @@ impl Net {
             }
             self.trace.extend(self.is_traced.then_some(seen));
         }
+        (outcome, count)
+    }
+
+    fn pump(&mut self, index: usize) {
+        let now = self.now;
+        self.with_wire(index, |device, regions, wire| {
+            while device.has_data() || device.has_replies() {
+                device.poll_transmit(now, regions, 32, wire);
+                device.poll_replies(now, regions, wire);
+            }
+        });
         let host = &mut self.hosts[index];
         if let Some(due) = host
             .device

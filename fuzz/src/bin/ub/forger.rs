@@ -113,10 +113,10 @@ impl<'a> Game<'a> {
     }
 
     fn access(&mut self) {
-        let (pair, now) = (self.pairs[0], self.net.now);
+        let pair = self.pairs[0];
         let (verb, len) = (self.verb(pair.theirs), self.len() as usize);
-        let Host { device, regions, .. } = &mut self.net[A];
-        let access = device.begin_access(now, regions, pair.peer, verb, &vec![1; len]);
+        self.net.takes_shortcuts = self.input.any();
+        let access = self.net.begin_access(pair.peer, verb, &vec![1; len]);
         self.accesses.extend(access.map(|access| (access, len)));
     }
 

@@ -144,6 +144,7 @@ impl Channel {
         above: &mut Transactions,
         memory: &mut impl Memory,
         incoming: &Incoming<'_>,
+        outlet: &mut impl Outlet,
     ) -> Result<(), End> {
         let (Self { ends, sender, receiver, .. }, packet) = (&mut *self, incoming.packet);
         let is_plausible = match &packet.header {
@@ -161,7 +162,7 @@ impl Channel {
                 sender.ledger.on_control(cx.now, Control::Notification);
                 false
             }
-            _ => receiver.handle_data(cx, above, memory, ends, &mut sender.outbox, incoming),
+            _ => receiver.handle_data(cx, above, memory, (ends, sender), incoming, outlet),
         };
         sender.confirm(cx, &mut above.initiators, receiver.refusals);
         if is_plausible {
@@ -218,8 +219,13 @@ impl Channel {
 
     #[inline]
     fn poll_timeout(&self) -> Option<Instant> {
-        let transport = Instant::earliest(self.sender.poll_timeout(), self.receiver.poll_timeout());
-        Instant::earliest(transport, Some(self.next_checkup))
+        Instant::earliest(self.sender.poll_timeout(), Some(self.next_chore()))
+    }
+
+    /// The part of that which does not depend on what we have sent.
+    #[inline]
+    fn next_chore(&self) -> Instant {
+        self.receiver.poll_timeout().map_or(self.next_checkup, |due| due.min(self.next_checkup))
     }
 
     fn handle_timeout(&mut self, cx: &mut Context<'_>, own_patience: Duration) -> Result<(), End> {

@@ -18,7 +18,6 @@ pub(super) const MSN_MASK: u32 = 0xFF_FFFF;
 
 /// What an operation carries.
 #[derive(Clone, Copy, Debug)]
-#[repr(u8)]
 pub(super) enum Load {
     Request {
         ticket: Ticket,
@@ -187,7 +186,7 @@ impl Outbox {
     }
 
     #[inline]
-    fn may_request(&self) -> bool {
+    pub(super) fn may_request(&self) -> bool {
         self.awaiting < limits::TRANSACTIONS
     }
 
@@ -208,6 +207,20 @@ impl Outbox {
             .map_or(0, |(_, offset, len)| (len - offset).into())
     }
 
+    /// The TPMSN of the next operation.
+    #[inline]
+    pub(super) fn next_msn(&self) -> u32 {
+        (self.msn + 1) & MSN_MASK
+    }
+
+    /// An operation has left that never waited here.
+    #[inline]
+    pub(super) fn on_bypass(&mut self, load: &Load) {
+        let requests = u32::from(matches!(load, Load::Request { .. }));
+        (self.claims, self.awaiting) = (self.claims + requests, self.awaiting + requests);
+        self.msn = self.next_msn();
+    }
+
     /// The next new packet.
     #[inline(always)]
     pub(super) fn next(
@@ -216,11 +229,11 @@ impl Outbox {
         channel: u32,
         mtu: u32,
     ) -> Option<Piece> {
-        let (may_request, queues) = (self.may_request(), self.queues.as_mut()?);
+        let (may_request, msn) = (self.may_request(), self.next_msn());
+        let queues = self.queues.as_mut()?;
         let (load, offset, end) = match queues.current {
             Some(current) => current,
             None => {
-                let msn = (self.msn + 1) & MSN_MASK;
                 let (load, len) = queues.begin(initiators, (channel, msn), may_request)?;
                 self.awaiting += u32::from(matches!(load, Load::Request { .. }));
                 self.msn = msn;

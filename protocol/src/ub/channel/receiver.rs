@@ -5,6 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::outbox::{MSN_MASK, Outbox};
+use super::sender::Sender;
 use super::{Ends, Transactions, extension};
 use crate::Instant;
 use crate::congestion::Feedback;
@@ -12,7 +13,7 @@ use crate::delivery::{Reorder, Standing, Witness};
 use crate::memory::{Memory, Source};
 use crate::ub::initiator::{Attempt, Outcome, Ticket};
 use crate::ub::shared::Context;
-use crate::ub::target::{Arrival, Claim, Payload};
+use crate::ub::target::{Arrival, Claim, Payload, Reply};
 use crate::ub::{Incoming, Outlet, limits};
 use crate::wire::Chunks;
 use crate::wire::extension::{Message, Mishap, Report, Stream};
@@ -114,9 +115,9 @@ impl Receiver {
         cx: &mut Context<'_>,
         above: &mut Transactions,
         memory: &mut impl Memory,
-        ends: &Ends,
-        outbox: &mut Outbox,
+        (ends, sender): (&Ends, &mut Sender),
         incoming: &Incoming<'_>,
+        outlet: &mut impl Outlet,
     ) -> bool {
         let packet = incoming.packet;
         let Header::Reliable { rtph, is_last, wants_ack, transaction } = &packet.header else {
@@ -125,7 +126,7 @@ impl Receiver {
         let label = Label { msn: rtph.msn, is_last: *is_last, transaction: transaction.as_ref() };
         let (sequence, standing) = self.standing(rtph.psn);
         let counters = &mut cx.shared.counters;
-        let is_one_too_many = standing == Standing::Next && outbox.is_full();
+        let is_one_too_many = standing == Standing::Next && sender.outbox.is_full();
         if standing == Standing::Beyond
             || packet.payload.len() > ends.mtu as usize
             || is_one_too_many
@@ -145,15 +146,13 @@ impl Receiver {
         match standing {
             Standing::Next => {
                 self.gap = None;
-                self.hand_up(
-                    cx,
-                    above,
-                    memory,
-                    (ends, outbox),
-                    label,
-                    Payload::Here(packet.payload),
-                );
+                let (outbox, payload) = (&mut sender.outbox, Payload::Here(packet.payload));
+                if let Some(reply) = self.hand_up(cx, above, memory, (ends, outbox), label, payload)
+                {
+                    sender.reply(cx, &above.targets, ends, reply, outlet);
+                }
                 if let Some(key) = self.reorder.advance() {
+                    let outbox = &mut sender.outbox;
                     is_urgent |= self.hand_up_early(cx, above, memory, (ends, outbox), key);
                 }
             }
@@ -205,7 +204,9 @@ impl Receiver {
                 Ok(len) => Payload::Placed(*len),
                 Err(bytes) => Payload::Here(bytes[..].into()),
             };
-            self.hand_up(cx, above, memory, (ends, outbox), label, payload);
+            if let Some(reply) = self.hand_up(cx, above, memory, (ends, outbox), label, payload) {
+                outbox.reply(reply);
+            }
             next = self.reorder.advance();
         }
         is_urgent
@@ -257,6 +258,7 @@ impl Receiver {
         self.reorder.keep(sequence, key as u32);
     }
 
+    /// Returns the answer to a request that ends here.
     #[inline(always)]
     fn hand_up(
         &mut self,
@@ -266,7 +268,7 @@ impl Receiver {
         (ends, outbox): (&Ends, &mut Outbox),
         Label { msn, is_last, transaction }: Label<&Transaction>,
         payload: Payload<'_>,
-    ) {
+    ) -> Option<Reply> {
         if let Some(unfinished) = self.current.take_if(|current| current.msn != msn)
             && let Some(claim) = self.claims.remove(&unfinished.msn)
         {
@@ -277,13 +279,14 @@ impl Receiver {
             self.current.unwrap_or(Operation { msn, bytes: 0, is_over: false });
         let bytes = offset.saturating_add(payload.len());
         let mut claim = if self.claims.is_empty() { None } else { self.claims.remove(&msn) };
+        let mut reply = None;
         let is_over = match transaction.filter(|_| !is_over) {
             None => true,
             Some(Transaction::Request(request)) => {
                 let arrival =
                     Arrival { from: ends.eid, request, payload, is_first, is_last, offset };
-                let reply = above.targets.execute(cx, memory, &arrival, &mut claim);
-                reply.inspect(|&reply| outbox.reply(reply)).is_some()
+                reply = above.targets.execute(cx, memory, &arrival, &mut claim);
+                reply.is_some()
             }
             Some(Transaction::Answer(answer)) => {
                 let outcome = match (answer.opcode, answer.verdict, payload) {
@@ -298,9 +301,10 @@ impl Receiver {
                     _ => Some(Verdict::Abort.into()),
                 };
                 let outcome = outcome.or(is_last.then_some(Outcome::Executed(Some(bytes))));
-                outcome
-                    .inspect(|&outcome| self.conclude(cx, above, (ends, outbox), answer, outcome))
-                    .is_some()
+                if let Some(outcome) = outcome {
+                    self.conclude(cx, above, (ends, outbox), answer, outcome);
+                }
+                outcome.is_some()
             }
         };
         self.current = Some(Operation { msn, bytes, is_over }).filter(|_| !is_last);
@@ -309,6 +313,7 @@ impl Receiver {
             Some(claim) => drop(self.claims.insert(msn, claim)),
             None => {}
         }
+        reply
     }
 
     #[inline(always)]

@@ -6,18 +6,20 @@ use std::net::IpAddr;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::outbox::Load;
 use super::setup::{Notice, RequestName};
 use super::{Channel, End, Transactions};
 use crate::Instant;
 use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
 use crate::delivery::Standing;
-use crate::memory::Memory;
+use crate::memory::{Memory, Source};
 use crate::meter::Shares;
 use crate::schedule::{RoundRobin, Timers};
-use crate::ub::port::Step;
+use crate::ub::initiator::Ticket;
+use crate::ub::port::{Gated, Step};
 use crate::ub::shared::{Context, Random};
 use crate::ub::{AccessId, Counters, Eid, Incoming, JettyId, Outlet, Settings, Status};
-use crate::wire::ub::{Header, Rtph, Tpn};
+use crate::wire::ub::{Header, Rtph, Tpn, Transaction};
 
 pub(in crate::ub) struct Channels {
     pub(in crate::ub) eid: Eid,
@@ -85,6 +87,31 @@ impl Channels {
         self.ready.wake(index as usize);
     }
 
+    /// Sends an access at once, if nothing is ahead of it. Returns its TPMSN.
+    #[inline(always)]
+    pub(in crate::ub) fn launch<'a>(
+        &mut self,
+        cx: &mut Context<'_>,
+        (index, ticket): (u32, Ticket),
+        (request, payload): (impl FnOnce() -> Transaction, Source<'a>),
+        outlet: &mut impl Outlet,
+    ) -> Option<u32> {
+        let index = index as usize;
+        let Channel { ends, handshake, sender, .. } = &mut *self.table[index];
+        if self.ready.len() > 0
+            || handshake.is_some()
+            || !sender.outbox.may_request()
+            || !sender.is_clear(cx.now, ends, payload.len() as u32, outlet)
+        {
+            return None;
+        }
+        self.shares.turn_to(index, &cx.shared.counters);
+        let load = Load::Request { ticket, is_fused: false };
+        let msn = sender.send_lone(cx, ends, load, (request(), payload), outlet).ok()?;
+        self.note_debts(index);
+        Some(msn)
+    }
+
     /// Takes back a transaction whose sender has gone.
     pub(in crate::ub) fn withdraw(&mut self, index: u32, has_started: bool) {
         self.table[index as usize].sender.outbox.withdraw(has_started);
@@ -105,8 +132,8 @@ impl Channels {
         cx: &mut Context<'_>,
         above: &mut Transactions,
         memory: &mut impl Memory,
-        incoming: &Incoming<'_>,
-        rtph: &Rtph,
+        (incoming, rtph): (&Incoming<'_>, &Rtph),
+        outlet: &mut impl Outlet,
     ) {
         let is_data = matches!(incoming.packet.header, Header::Reliable { .. });
         let index = self.find(incoming.source, rtph.destination);
@@ -129,6 +156,8 @@ impl Channels {
                 return cx.shared.counters.ub_dropped_invalid += 1;
             }
         }
+        // A response must not take the room that other channels wait for.
+        let outlet = &mut Gated { is_open: self.ready.len() == 0, outlet };
         let channel = &mut self.table[index];
         let (marked, payload) = (incoming.is_marked(), incoming.packet.payload);
         cx.shared.counters.ub_rx_bytes += if is_data { payload.len() as u64 } else { 0 };
@@ -139,12 +168,22 @@ impl Channels {
             let arrival = Arrival { bytes: payload.len() as u32, marked, feedback };
             self.observers.get(observer.into()).on_data(cx.now, FlowId(index as u32), &arrival);
         }
+        let fresh = channel.sender.ledger.fresh();
         if matches!(incoming.packet.header, Header::Extension { .. }) {
             channel.handle_message(cx.now, &mut self.observers, payload.head());
-        } else if let Err(end) = channel.handle_packet(cx, above, memory, incoming) {
+        } else if let Err(end) = channel.handle_packet(cx, above, memory, incoming, outlet) {
             return self.close(cx, above, index, end);
         }
-        self.settle(index);
+        if channel.wants_turn() {
+            self.ready.wake(index);
+        }
+        // The sender's timers are costly to ask, and a data packet moves them only by its response.
+        if is_data && fresh == channel.sender.ledger.fresh() {
+            let due = channel.next_chore();
+            self.schedule(index, Some(due));
+        } else {
+            self.note_debts(index);
+        }
     }
 
     pub(in crate::ub) fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
@@ -306,8 +345,13 @@ impl Channels {
 
     #[inline]
     fn note_debts(&mut self, index: usize) {
+        self.schedule(index, self.table[index].poll_timeout());
+    }
+
+    #[inline(always)]
+    fn schedule(&mut self, index: usize, due: Option<Instant>) {
         let channel = &mut self.table[index];
-        self.timers.arm(index, channel.poll_timeout());
+        self.timers.arm(index, due);
         if channel.owes_reply() && !std::mem::replace(&mut channel.is_replying, true) {
             self.replying.push_back(index);
         }

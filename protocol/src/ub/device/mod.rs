@@ -114,6 +114,7 @@ impl Device {
     /// Destroys a completion queue. Its users take no more work.
     pub fn destroy_jfc(&mut self, jfc: JfcId) {
         self.shared.jfcs.remove(&jfc);
+        self.shared.empty_jfc = None;
     }
 
     /// Creates a receive queue, which any number of jetties may share.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::{Device, UNKNOWN_JETTY};
 use crate::Instant;
 use crate::memory::{Memory, Regions, Segment};
-use crate::ub::port::Step;
+use crate::ub::port::{Shut, Step};
 use crate::ub::shared::Context;
 use crate::ub::{
     AccessId, Completion, CompletionKind, Error, Incoming, JettyId, JfcId, JfrId, Mode, Outlet,
@@ -51,8 +51,13 @@ impl Device {
     /// Moves completions to `out`, and says how many.
     #[inline(always)]
     pub fn poll_jfc(&mut self, jfc: JfcId, out: &mut [Completion]) -> Result<usize, Error> {
-        let jfc = self.shared.jfcs.get_mut(&jfc).ok_or(Error::Unknown("completion queue"))?;
-        let count @ 1.. = out.len().min(jfc.entries.len()) else { return Ok(0) };
+        if self.shared.empty_jfc == Some(jfc) { Ok(0) } else { self.take_completions(jfc, out) }
+    }
+
+    fn take_completions(&mut self, id: JfcId, out: &mut [Completion]) -> Result<usize, Error> {
+        let jfc = self.shared.jfcs.get_mut(&id).ok_or(Error::Unknown("completion queue"))?;
+        let count = out.len().min(jfc.entries.len());
+        self.shared.empty_jfc = (count == jfc.entries.len()).then_some(id);
         for (place, (completion, poisons)) in out.iter_mut().zip(jfc.entries.drain(..count)) {
             *place = completion;
             if poisons && let Some(queue) = self.above.initiators.queues.get_mut(&completion.jetty)
@@ -86,8 +91,21 @@ impl Device {
         verb: Verb,
         bytes: &[u8],
     ) -> Result<AccessId, Error> {
+        self.launch_access(now, regions, (peer, verb), bytes, &mut Shut)
+    }
+
+    /// Does the same, and sends it at once if nothing is ahead of it and `outlet` has room.
+    #[inline(always)]
+    pub fn launch_access(
+        &mut self,
+        now: Instant,
+        regions: &mut Regions,
+        (peer, verb): (PeerId, Verb),
+        bytes: &[u8],
+        outlet: &mut impl Outlet,
+    ) -> Result<AccessId, Error> {
         let cx = &mut Context { now, regions, shared: &mut self.shared };
-        self.above.initiators.accesses.begin(cx, &mut self.channels, (peer, verb), bytes)
+        self.above.initiators.accesses.begin(cx, &mut self.channels, (peer, verb), bytes, outlet)
     }
 
     /// Whether the access has its outcome.
@@ -124,10 +142,24 @@ impl Device {
         incoming: &Incoming<'_>,
         memory: &mut impl Memory,
     ) {
+        self.handle_and_respond(now, regions, incoming, memory, &mut Shut);
+    }
+
+    /// Does the same, and sends a response of one packet at once, if nothing is ahead of it and
+    /// `outlet` has room.
+    #[inline]
+    pub fn handle_and_respond(
+        &mut self,
+        now: Instant,
+        regions: &mut Regions,
+        incoming: &Incoming<'_>,
+        memory: &mut impl Memory,
+        outlet: &mut impl Outlet,
+    ) {
         let Self { channels, above, shared, .. } = self;
         let (cx, packet) = (&mut Context { now, regions, shared }, incoming.packet);
         if let Some(rtph) = packet.header.rtph() {
-            return channels.handle_packet(cx, above, memory, incoming, rtph);
+            return channels.handle_packet(cx, above, memory, (incoming, rtph), outlet);
         }
         channels.shares.turn_to(None, &cx.shared.counters);
         cx.shared.counters.ub_rx_packets += 1;

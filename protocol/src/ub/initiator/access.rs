@@ -1,11 +1,11 @@
 //! Loads, stores and atomics of one packet, which use no jetty and no queue (section 8.3).
 
 use super::table::Table;
-use super::{Attempt, Content, Cut, Outcome, Started, Ticket};
+use super::{Attempt, Content, Outcome, Started, Ticket};
 use crate::memory::Source;
 use crate::ub::channel::Channels;
 use crate::ub::shared::Context;
-use crate::ub::{Error, JettyId, PeerId, Status, Then, Verb, limits};
+use crate::ub::{Error, JettyId, Outlet, PeerId, Status, Then, Verb, limits};
 use crate::wire::Chunks;
 use crate::wire::ub::{self as wire, Initiator};
 
@@ -45,6 +45,7 @@ impl Accesses {
         channels: &mut Channels,
         (peer, verb): (PeerId, Verb),
         bytes: &[u8],
+        outlet: &mut impl Outlet,
     ) -> Result<AccessId, Error> {
         Error::check_limit("bytes per load or store", bytes.len(), limits::ACCESS)?;
         Error::check_limit("loads and stores at once", self.len() + 1, limits::ACCESSES)?;
@@ -55,12 +56,20 @@ impl Accesses {
         cx.shared.peers.get(peer)?;
         let id = AccessId(self.table.free_tassn());
         let channel = channels.pick(cx, peer);
-        channel.into_iter().for_each(|channel| channels.enlist_access(channel, id));
+        let mut msn = None;
+        if let Some(channel) = channel {
+            let (mut scratch, ticket) = ([0; _], Ticket { jetty: Self::JETTY, tassn: id.0 });
+            let content = (|| request(id.0, &verb, bytes), payload(&verb, bytes, &mut scratch));
+            msn = channels.launch(cx, (channel, ticket), content, outlet);
+            if msn.is_none() {
+                channels.enlist_access(channel, id);
+            }
+        }
         let mut copy = self.spare.pop().unwrap_or_default();
         bytes.clone_into(&mut copy);
         let outcome = channel.is_none().then_some(Status::NoChannel);
         let channel = channel.unwrap_or_default();
-        self.table.insert(id.0, Access { verb, bytes: copy, channel, msn: None, outcome });
+        self.table.insert(id.0, Access { verb, bytes: copy, channel, msn, outcome });
         Ok(id)
     }
 
@@ -111,22 +120,14 @@ impl Accesses {
     pub(super) fn content<'a>(
         &'a self,
         attempt: Attempt,
-        cut: Cut,
         headers: &mut Option<wire::Transaction>,
         scratch: &'a mut [u8; 16],
     ) -> Option<Content<'a>> {
         let tassn = attempt.ticket.tassn;
         let Access { verb, bytes, .. } =
             self.table.get(tassn).filter(|access| access.is(attempt))?;
-        *headers = Some(wire::Transaction::Request(wire::Request {
-            tassn,
-            initiator: Initiator::Jetty(Self::JETTY.0),
-            ..verb.header(bytes.len() as u32, 0, 0, true)
-        }));
-        Some(Ok(match verb {
-            Verb::Atomic(_, atomic) => atomic.operands(bytes.len(), scratch).into(),
-            _ => Source::new(bytes, &[], 0, cut.len),
-        }))
+        *headers = Some(request(tassn, verb, bytes));
+        Some(Ok(payload(verb, bytes, scratch)))
     }
 
     #[inline(always)]
@@ -168,5 +169,24 @@ impl Access {
     #[inline]
     fn is(&self, attempt: Attempt) -> bool {
         self.outcome.is_none() && attempt.is(self.channel, self.msn)
+    }
+}
+
+#[inline(always)]
+fn request(tassn: u16, verb: &Verb, bytes: &[u8]) -> wire::Transaction {
+    wire::Transaction::Request(wire::Request {
+        tassn,
+        initiator: Initiator::Jetty(Accesses::JETTY.0),
+        ..verb.header(bytes.len() as u32, 0, 0, true)
+    })
+}
+
+/// `scratch` is for operands.
+#[inline(always)]
+fn payload<'a>(verb: &Verb, bytes: &'a [u8], scratch: &'a mut [u8; 16]) -> Source<'a> {
+    match verb {
+        Verb::Atomic(_, atomic) => atomic.operands(bytes.len(), scratch).into(),
+        Verb::Read(_) => Source::default(),
+        _ => bytes.into(),
     }
 }

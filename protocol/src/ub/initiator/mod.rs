@@ -116,7 +116,7 @@ impl Initiators {
         scratch: &'a mut [u8; 16],
     ) -> Option<Content<'a>> {
         match attempt.ticket.jetty {
-            Accesses::JETTY => self.accesses.content(attempt, cut, headers, scratch),
+            Accesses::JETTY => self.accesses.content(attempt, headers, scratch),
             jetty => self.queues.get(&jetty)?.content(regions, attempt, cut, headers, scratch),
         }
     }

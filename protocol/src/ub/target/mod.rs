@@ -79,7 +79,7 @@ pub(super) struct Targets {
 
 impl Targets {
     /// Takes one packet. After a refusal, the caller drops the rest of the operation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         cx: &mut Context<'_>,
@@ -120,7 +120,7 @@ impl Targets {
     }
 
     /// Whether the request's turn has come, as far as this end is the one to tell.
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, from: Eid, request: &Request) -> Result<(), Verdict> {
         self.receives
             .sequence(from, request.initiator)?
@@ -128,7 +128,7 @@ impl Targets {
     }
 
     /// Returns the length and the body of a response.
-    #[inline]
+    #[inline(always)]
     fn apply(
         &mut self,
         cx: &mut Context<'_>,

@@ -51,7 +51,7 @@ impl<'a> Packet<'a> {
 }
 
 /// Whether the datagram is whole and ends in the right ICRC, whatever its opcode.
-#[inline]
+#[inline(always)]
 pub fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
     Seal::UB.holds(datagram)
 }

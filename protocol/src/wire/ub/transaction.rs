@@ -200,7 +200,7 @@ impl Transaction {
         reader: &mut Reader<'_>,
         take: impl FnOnce(Self) -> T,
     ) -> Result<T, Malformed> {
-        let (first, second) = (reader.u32()?, reader.u32()?);
+        let [first, second] = reader.words()?;
         let (opcode, tassn) = (Opcode(get(first, 24, 8) as u8), first as u16);
         let id = get(second, 0, ID_BITS);
         if get(first, 22, 2) != 0 {

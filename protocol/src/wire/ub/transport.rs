@@ -68,8 +68,7 @@ impl Rtph {
     }
 
     pub(super) fn of_data(reader: &mut Reader<'_>) -> Option<Self> {
-        let words =
-            [reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?];
+        let words = reader.words().ok()?;
         (get(words[0], 24, 7) as u8 == RELIABLE).then(|| Self::from_words(words))
     }
 }
@@ -137,7 +136,6 @@ pub enum Ack {
 /// All headers of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
-#[repr(u8)]
 pub enum Header {
     /// A packet outside any channel, with the EIDs of its sender and its recipient.
     Unreliable { eids: Option<(Eid, Eid)>, transaction: Transaction },
@@ -206,13 +204,12 @@ impl Header {
     /// Becomes the next headers, and returns the number of pad bytes.
     #[inline(always)]
     pub(super) fn read(&mut self, reader: &mut Reader<'_>) -> Result<usize, Malformed> {
-        let (first, second, third, fourth) =
-            (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
+        let words @ [first, _, third, fourth] = reader.words()?;
         let (opcode, pad, next) = (get(first, 24, 7) as u8, get(first, 20, 2), get(first, 16, 4));
         if get(first, 22, 2) != 0 {
             return Err(Malformed::Version);
         }
-        let rtph = Rtph::from_words([first, second, third, fourth]);
+        let rtph = Rtph::from_words(words);
         if opcode != RELIABLE || next > WITH_EIDS {
             *self = Self::parse_other(reader, (opcode, next), rtph, fourth)?;
             return Ok(pad as usize);
@@ -284,10 +281,12 @@ impl Header {
             _ => {}
         }
         let Rtph { source, destination, psn, msn } = self.rtph().copied().unwrap_or_default();
-        out.u32(first | get(source.0, 8, 16));
-        out.u32(put(source.0, 24, 8) | put(destination.0, 0, 24));
-        out.u32(third | psn.get());
-        out.u32(fourth | put(msn, 0, 24));
+        out.words([
+            first | get(source.0, 8, 16),
+            put(source.0, 24, 8) | put(destination.0, 0, 24),
+            third | psn.get(),
+            fourth | put(msn, 0, 24),
+        ]);
         match self {
             Self::Unreliable { eids: Some((from, to)), .. } => {
                 out.u32(0);
@@ -307,7 +306,9 @@ impl Header {
             }
             _ => {}
         }
-        self.transaction().iter().for_each(|transaction| transaction.emit(out));
+        if let Some(transaction) = self.transaction() {
+            transaction.emit(out);
+        }
     }
 }
 

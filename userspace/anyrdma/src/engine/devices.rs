@@ -7,6 +7,8 @@ use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
 
 use super::{Engine, SETTLE_TIMEOUT, now};
 
+const STARTED: &str = "every Unified Bus object comes from a context";
+
 /// What a caller polls or sleeps for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Awaited {
@@ -53,10 +55,7 @@ impl Engine {
     /// Unless Unified Bus has been started, as it has if any of its objects exists.
     #[inline]
     pub(crate) fn ub_parts(&mut self) -> (&mut ub::Device, &mut Regions) {
-        (
-            self.ub.as_mut().expect("every Unified Bus object comes from a context"),
-            self.device.regions(),
-        )
+        (self.ub.as_mut().expect(STARTED), self.device.regions())
     }
 
     #[inline]
@@ -76,11 +75,15 @@ impl Engine {
         verb: Verb,
         bytes: &[u8],
     ) -> Result<AccessId, ub::Error> {
-        let (now, (ub, regions)) = (now(), self.ub_parts());
-        ub.begin_access(now, regions, peer, verb, bytes).inspect(|_| {
-            self.send_posts(now);
-            self.hand_over_leftovers();
-        })
+        let (now, is_clear) = (now(), self.links.pacer.is_none() && !self.has_any_data());
+        let (ub, regions) = (self.ub.as_mut().expect(STARTED), self.device.regions());
+        let access = match is_clear {
+            true => ub.launch_access(now, regions, (peer, verb), bytes, &mut self.links),
+            false => ub.begin_access(now, regions, peer, verb, bytes),
+        }?;
+        self.send_posts(now);
+        self.hand_over_leftovers();
+        Ok(access)
     }
 
     #[inline]

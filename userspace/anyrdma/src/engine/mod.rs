@@ -55,7 +55,7 @@ const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
 const SPINNING_POLLS: u32 = 32;
 /// How often one round looks for the answer to a load or a store.
-const BLOCKED_LOOKS: u32 = 16;
+const BLOCKED_LOOKS: usize = 16;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
@@ -239,14 +239,9 @@ impl Engine {
     fn drive(&mut self, now: Instant, polled: Option<Awaited>) -> Round {
         let will_return = polled.is_some() && !self.watch.is_listening();
         // A load or a store blocks, so its caller has nothing else to do between two looks.
-        let mut looks = if matches!(polled, Some(Awaited::Access(_))) { BLOCKED_LOOKS } else { 1 };
-        let received = loop {
-            let received = self.links.receive(now, &mut self.device, self.ub.as_mut(), will_return);
-            looks -= 1;
-            if received > 0 || looks == 0 {
-                break received;
-            }
-        };
+        let looks = if matches!(polled, Some(Awaited::Access(_))) { BLOCKED_LOOKS } else { 1 };
+        let received =
+            self.links.receive(now, (&mut self.device, self.ub.as_mut()), will_return, looks);
         if self.links.intake.has_duties() {
             self.watch.summon();
         }
@@ -438,10 +433,10 @@ impl Engine {
         self.has_replies() && !self.echo.is_awaited()
     }
 
-    /// For how long polls have found no traffic.
+    /// Whether polls have found no traffic for that long.
     #[inline]
-    fn idle_time(&self) -> Duration {
-        self.last_round - self.last_traffic
+    fn has_idled(&self, time: Duration) -> bool {
+        self.last_round > self.last_traffic + time
     }
 
     /// Passes on events, wakes threads whose completions have come, and returns the memory that can now be unmapped.

@@ -178,9 +178,9 @@ impl Runtime {
         awaited: Awaited,
         take: impl FnMut(&mut Engine) -> Result<usize, E>,
     ) -> Result<usize, E> {
-        let (count, idle_time) =
-            self.with(|engine| (engine.poll(awaited, take), engine.idle_time()));
-        if matches!(count, Ok(0)) && idle_time > YIELD_AFTER {
+        let (count, is_idle) =
+            self.with(|engine| (engine.poll(awaited, take), engine.has_idled(YIELD_AFTER)));
+        if matches!(count, Ok(0)) && is_idle {
             thread::yield_now();
         }
         count

@@ -89,9 +89,10 @@ impl Switchboard {
         if !ours.is_empty() {
             (0..MAX_WAITING / RECEIVE_BATCH)
                 .take_while(|_| {
-                    links.receive(now, device, ub.as_deref_mut(), false) >= RECEIVE_BATCH
+                    links.receive(now, (device, ub.as_deref_mut()), false, 1) >= RECEIVE_BATCH
                 })
                 .for_each(drop);
+            links.flush(now);
         }
         ours.iter().for_each(|frame| self.deliver(now, frame, links, device));
         let connections = &mut self.connections;

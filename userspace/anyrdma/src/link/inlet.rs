@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
@@ -11,7 +12,7 @@ use anyrdma_protocol::wire::roce::{self, Packet, Run};
 use anyrdma_protocol::wire::sounding::Sounding;
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
-use super::{LinkCounters, MAX_FRAME};
+use super::{Egress, LinkCounters, MAX_FRAME, NoEgress};
 use crate::AllowList;
 use crate::capture::Capture;
 use crate::memory::HostMemory;
@@ -58,6 +59,12 @@ pub(crate) struct Inlet<'a> {
     pub(super) ub: Option<&'a mut ub::Device>,
     /// The index of the link that delivers.
     pub(super) link: u8,
+    /// Whether a link has made a system call to look for packets.
+    pub(super) has_called_kernel: bool,
+    /// Whether nothing limits the rate, so that a response may leave as its request is handled.
+    pub(super) may_respond: bool,
+    /// A bit for each link that a flush has work for.
+    pub(super) unflushed: &'a mut u8,
     pub(super) intake: &'a mut Intake,
     pub(super) capture: &'a mut Capture,
     pub(super) counters: &'a mut LinkCounters,
@@ -66,7 +73,7 @@ pub(crate) struct Inlet<'a> {
 impl Inlet<'_> {
     /// Delivers an Ethernet frame that the XDP program found to be ours, or counts why not.
     #[inline]
-    pub(super) fn frame(&mut self, frame: Chunks<'_>, is_verified: bool) {
+    pub(super) fn frame(&mut self, frame: Chunks<'_>, is_verified: bool, egress: &mut impl Egress) {
         self.capture.record(frame);
         let Ok(datagram) = &Datagram::parse_ethernet(frame) else {
             return self.counters.dropped_malformed += 1;
@@ -77,7 +84,7 @@ impl Inlet<'_> {
         }
         match datagram.destination_port {
             roce::PORT => self.deliver(datagram, &parse(datagram), is_intact),
-            _ => self.deliver_ub(frame.head(), datagram, is_intact),
+            _ => self.deliver_ub(frame.head(), datagram, is_intact, egress),
         }
     }
 
@@ -85,7 +92,7 @@ impl Inlet<'_> {
     #[inline]
     pub(super) fn reframed(&mut self, frame: &[u8], is_intact: bool) {
         match Datagram::parse_ethernet(frame.into()) {
-            Ok(datagram) => self.sort(frame, &datagram, is_intact),
+            Ok(datagram) => self.sort(frame, &datagram, is_intact, &mut NoEgress),
             Err(_) => self.counters.dropped_malformed += 1,
         }
     }
@@ -109,10 +116,10 @@ impl Inlet<'_> {
 
     /// Delivers a frame of which nothing has been checked, such as our copy of one in shared memory.
     #[inline]
-    pub(super) fn unchecked(&mut self, frame: &[u8]) {
+    pub(super) fn unchecked(&mut self, frame: &[u8], egress: &mut impl Egress) {
         match &Datagram::parse_ethernet(frame.into()) {
             Ok(datagram) if matches!(datagram.destination_port, roce::PORT | wire::ub::PORT) => {
-                self.sort(frame, datagram, has_valid_icrc(datagram))
+                self.sort(frame, datagram, has_valid_icrc(datagram), egress)
             }
             _ => self.counters.dropped_malformed += 1,
         }
@@ -138,13 +145,19 @@ impl Inlet<'_> {
     }
 
     #[inline]
-    fn sort(&mut self, frame: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
+    fn sort(
+        &mut self,
+        frame: &[u8],
+        datagram: &Datagram<'_>,
+        is_intact: bool,
+        egress: &mut impl Egress,
+    ) {
         if !is_intact && self.takes_sounding(datagram) {
             return;
         }
         if datagram.destination_port != roce::PORT {
             return if self.admits(frame, datagram) {
-                self.deliver_ub(frame, datagram, is_intact)
+                self.deliver_ub(frame, datagram, is_intact, egress)
             };
         }
         let incoming = parse(datagram);
@@ -158,7 +171,13 @@ impl Inlet<'_> {
 
     /// `head` is the start of the frame. Answers to a stranger go back the way that it came.
     #[inline]
-    fn deliver_ub(&mut self, head: &[u8], datagram: &Datagram<'_>, is_intact: bool) {
+    fn deliver_ub(
+        &mut self,
+        head: &[u8],
+        datagram: &Datagram<'_>,
+        is_intact: bool,
+        egress: &mut impl Egress,
+    ) {
         let Some(ub) = &mut self.ub else { return self.counters.dropped_unsupported += 1 };
         if !is_intact && let Some(rtph) = wire::ub::trimmed(datagram) {
             return ub.handle_trimmed(self.now, datagram.source, &rtph);
@@ -173,7 +192,15 @@ impl Inlet<'_> {
                 let macs = head.as_chunks().0.first_chunk().copied().unwrap_or_default();
                 let link = self.intake.links[usize::from(self.link)];
                 let incoming = ub::Incoming::new(datagram, packet, WayBack { link, macs });
-                ub.handle_packet(self.now, self.device.regions(), &incoming, &mut HostMemory);
+                let outlet = &mut Rebound {
+                    // It must not take the room that RoCE waits for.
+                    link: Some(self.link).filter(|_| self.may_respond && !self.device.has_data()),
+                    egress,
+                    capture: self.capture,
+                    unflushed: self.unflushed,
+                };
+                let regions = self.device.regions();
+                ub.handle_and_respond(self.now, regions, &incoming, &mut HostMemory, outlet);
             }
             Err(_) => self.counters.dropped_malformed += 1,
         }
@@ -221,6 +248,27 @@ impl Inlet<'_> {
             Ok(_) => self.counters.dropped_bad_icrc += 1,
             Err(_) => self.counters.dropped_malformed += 1,
         }
+    }
+}
+
+/// Takes a response while its link is still delivering the request.
+struct Rebound<'a, E> {
+    link: Option<u8>,
+    egress: &'a mut E,
+    capture: &'a mut Capture,
+    unflushed: &'a mut u8,
+}
+
+impl<E: Egress> ub::Outlet for Rebound<'_, E> {
+    #[inline(always)]
+    fn has_room(&mut self, route: &ub::Route) -> bool {
+        self.link == Some(route.link.id) && self.egress.has_room(&route.envelope)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
+        *self.unflushed |= 1 << packet.route.link.id;
+        self.egress.stage(&packet.route.envelope, packet, self.capture)
     }
 }
 

@@ -131,6 +131,33 @@ pub(crate) trait Link {
     fn count(&self, counters: &mut LinkCounters);
 }
 
+/// The sending half of a link, which is free while the other half delivers.
+trait Egress {
+    /// See [`Link::has_room`].
+    fn has_room(&self, toward: &Envelope) -> bool;
+
+    /// See [`Link::stage`].
+    fn stage(
+        &mut self,
+        envelope: &Envelope,
+        packet: &impl Packet,
+        capture: &mut Capture,
+    ) -> Result<(), Fault>;
+}
+
+/// Where answering at once would gain nothing.
+struct NoEgress;
+
+impl Egress for NoEgress {
+    fn has_room(&self, _: &Envelope) -> bool {
+        false
+    }
+
+    fn stage(&mut self, _: &Envelope, _: &impl Packet, _: &mut Capture) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
 /// What Unified Bus knows of each of an engine's links.
 pub(crate) fn describe(links: &[AnyLink]) -> Vec<anyrdma_protocol::ub::Link> {
     let described = links.iter().zip(0..).map(|(link, id)| anyrdma_protocol::ub::Link {

@@ -68,6 +68,8 @@ pub(crate) struct Links {
     route_ids: FxHashMap<Key, RouteId>,
     /// How often a route has been asked for again.
     pub(crate) renewals: usize,
+    /// The link that last delivered anything.
+    busiest: usize,
     shm_busy_until: Instant,
     /// A bit for each link that a flush has work for.
     unflushed: u8,
@@ -85,6 +87,7 @@ impl Links {
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
             renewals: 0,
+            busiest: 0,
             shm_busy_until: Instant::ZERO,
             counters: LinkCounters::default(),
             intake,
@@ -152,8 +155,10 @@ impl Links {
     #[inline]
     fn link_to(&mut self, route: RouteId, qpn: Qpn) -> usize {
         let Entry { link, prefers_shm, .. } = self.routes[route.0 as usize];
-        let takes_shm = prefers_shm && self.shm().is_some_and(|shm| shm.member.knows(qpn.slot()));
-        if takes_shm { self.links.len() - 1 } else { link }
+        match self.links.last_mut().filter(|_| prefers_shm).and_then(Link::as_shm) {
+            Some(shm) if shm.member.knows(qpn.slot()) => self.links.len() - 1,
+            _ => link,
+        }
     }
 
     pub(crate) fn link_of(&self, route: RouteId) -> usize {
@@ -214,27 +219,50 @@ impl Links {
         counters
     }
 
+    /// Delivers a batch from each link. While none has any, it tries up to `looks` times, as long
+    /// as that takes no system call.
     #[inline]
     pub(crate) fn receive(
         &mut self,
         now: Instant,
-        device: &mut Device,
-        ub: Option<&mut ub::Device>,
+        (device, ub): (&mut Device, Option<&mut ub::Device>),
         will_return: bool,
+        looks: usize,
     ) -> usize {
-        let Self { links, intake, capture, counters, shm_busy_until, .. } = self;
-        let is_shm_busy = now < *shm_busy_until;
-        let mut inlet =
-            Inlet { now, will_return, is_shm_busy, device, ub, link: 0, intake, capture, counters };
-        let each = links.iter_mut().zip(0..).map(|(link, index)| {
-            inlet.link = index;
-            let count = link.receive(&mut inlet);
-            if count > 0 && link.kind() == LinkKind::Shm {
-                *shm_busy_until = now + SHM_BUSY;
+        let Self { links, intake, capture, counters, shm_busy_until, unflushed, .. } = self;
+        let mut inlet = Inlet {
+            now,
+            will_return,
+            is_shm_busy: now < *shm_busy_until,
+            device,
+            ub,
+            link: 0,
+            has_called_kernel: false,
+            may_respond: self.pacer.is_none(),
+            unflushed,
+            intake,
+            capture,
+            counters,
+        };
+        let mut count = 0;
+        for _ in 0..looks {
+            // The link that last had something goes last, so that its next packet waits for no other.
+            let mut index = self.busiest;
+            for _ in 0..links.len() {
+                index = if index + 1 == links.len() { 0 } else { index + 1 };
+                inlet.link = index as u8;
+                if let more @ 1.. = links[index].receive(&mut inlet) {
+                    (count, self.busiest) = (count + more, index);
+                    if links[index].kind() == LinkKind::Shm {
+                        *shm_busy_until = now + SHM_BUSY;
+                    }
+                }
             }
-            count
-        });
-        each.sum()
+            if count > 0 || inlet.has_called_kernel {
+                break;
+            }
+        }
+        count
     }
 
     /// See [`Link::before_sleep`].
@@ -245,7 +273,7 @@ impl Links {
 
     /// For RoCE frames that do not come through a link.
     pub(crate) fn inlet<'a>(&'a mut self, now: Instant, device: &'a mut Device) -> Inlet<'a> {
-        let Self { intake, capture, counters, .. } = self;
+        let Self { intake, capture, counters, unflushed, .. } = self;
         Inlet {
             now,
             will_return: false,
@@ -253,6 +281,9 @@ impl Links {
             device,
             ub: None,
             link: 0,
+            has_called_kernel: false,
+            may_respond: false,
+            unflushed,
             intake,
             capture,
             counters,

@@ -4,8 +4,8 @@
 //! a leaf function in one block of code. If one faults, the signal handler makes it return a
 //! failure. That costs nothing until it happens. Every other fault goes to the handler before ours.
 
-use std::arch::global_asm;
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm_sfence};
+use std::arch::{asm, global_asm};
 use std::ffi::{c_int, c_void};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -158,6 +158,12 @@ pub(super) fn end_streams() {
 pub(super) fn prefetch(line: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 has it.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) }
+}
+
+#[inline]
+pub(super) fn claim(line: *const u8) {
+    // SAFETY: as above. A CPU that lacks it does nothing.
+    unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) }
 }
 
 /// Every earlier store shows before this one, as is the rule on x86.

@@ -119,12 +119,18 @@ impl SharedMemory {
     /// Starts to fetch the cache line at `offset`.
     #[inline]
     pub(crate) fn prefetch(&self, offset: usize) {
-        guarded::prefetch(self.at(offset, 1));
+        guarded::prefetch(self.start.wrapping_add(offset));
+    }
+
+    /// The same for a line that is about to be written.
+    #[inline]
+    pub(crate) fn claim(&self, offset: usize) {
+        guarded::claim(self.start.wrapping_add(offset));
     }
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         self.start.wrapping_add(offset)
     }
 

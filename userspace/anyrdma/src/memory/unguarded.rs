@@ -21,6 +21,9 @@ pub(super) fn end_streams() {}
 pub(super) fn prefetch(_: *const u8) {}
 
 #[inline]
+pub(super) fn claim(_: *const u8) {}
+
+#[inline]
 pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
     // SAFETY: see `copy`.
     unsafe { AtomicU8::from_ptr(to) }.store(byte, Ordering::Release);

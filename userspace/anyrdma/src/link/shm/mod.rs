@@ -11,6 +11,7 @@ mod member;
 mod ring;
 mod roster;
 mod stores;
+mod writers;
 
 use std::io;
 use std::os::fd::RawFd;
@@ -20,17 +21,16 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::wire::ChunksMut;
-use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Inlet, Link, LinkCounters, LinkKind, MAX_FRAME, Outline, Packet, RECEIVE_BATCH};
+use super::{Egress, Inlet, Link, LinkCounters, LinkKind, MAX_FRAME, Packet, RECEIVE_BATCH};
 use crate::Config;
 use crate::capture::Capture;
-use crate::memory::SharedMemory;
 use attention::{Attention, change_senders};
-use layout::{Field, Ring, SEATS, Seat};
-use ring::{Reader, Record, Writer};
+use layout::{Field, SEATS, Seat};
+use ring::{Reader, Record};
+use writers::{Writers, Writing};
 
 pub(crate) use file::{stay_out, unnamed, usual_path};
 pub(crate) use member::Member;
@@ -41,10 +41,6 @@ const TICK: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Without a bell, the time to the next look: a quarter of the silence so far, within these bounds.
 const POLL_INTERVAL: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
-/// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
-const STALL_TIMEOUT: Duration = Duration::from_millis(100);
-/// A long batch is published in parts of this size, so that its reader works on it meanwhile.
-const PUBLISH_EVERY: usize = 32 << 10;
 /// Nothing reads it, but captures show it.
 pub(crate) const SOURCE_PORT: u16 = 49152;
 
@@ -57,12 +53,10 @@ pub(crate) struct ShmLink {
     pub(crate) member: Member,
     attention: Attention,
     readers: Vec<Reader>,
-    /// Made on first use, since that takes a page of the memory.
-    writers: Vec<Option<Outbound>>,
+    /// For the frame that is being delivered.
     record: Box<Record>,
-    /// Sets of seats: with records to publish, with no room, and heard from since the last tick.
-    unpublished: u64,
-    full: u64,
+    writers: Writers,
+    /// The seats that we have heard from since the last tick.
     heard: u64,
     last_tick: Instant,
     last_look: Instant,
@@ -71,22 +65,6 @@ pub(crate) struct ShmLink {
     spread: Spread,
     tag_type: u16,
     damaged: u64,
-    stalled: u64,
-    no_peer: u64,
-}
-
-struct Outbound {
-    writer: Writer,
-    full_since: Option<Instant>,
-    is_stalled: bool,
-}
-
-impl Outbound {
-    #[cold]
-    fn open(memory: &SharedMemory, ring: Ring) -> Option<Self> {
-        memory.open(ring.bytes, ring.size).ok()?;
-        Some(Self { writer: Writer::resume(memory, ring), full_since: None, is_stalled: false })
-    }
 }
 
 impl ShmLink {
@@ -98,10 +76,8 @@ impl ShmLink {
         let record = ring::record_len(MAX_FRAME - (Mtu::MAX.bytes() - mtu.bytes()) as usize);
         Ok(Self {
             readers: Seat::all().map(reader).collect(),
-            writers: (0..SEATS).map(|_| None).collect(),
+            writers: Writers::new(),
             record: Record::new(),
-            unpublished: 0,
-            full: 0,
             heard: 0,
             last_tick: Instant::ZERO,
             last_look: Instant::ZERO,
@@ -110,8 +86,6 @@ impl ShmLink {
             spread: Spread { chunk: config.chunk.unwrap_or(16), paths: 1 },
             tag_type: config.tag_type,
             damaged: 0,
-            stalled: 0,
-            no_peer: 0,
             attention,
             member,
         })
@@ -122,69 +96,19 @@ impl ShmLink {
         self.attention.descriptor()
     }
 
-    /// One slow reader holds up no packet to another.
     #[inline]
     pub(super) fn has_room_for(&self, slot: u8) -> bool {
-        Seat::of_slot(slot).is_none_or(|seat| self.full & seat.bit() == 0)
+        self.writers.has_room_for(slot)
     }
 
     /// Sends a finished frame at once. Like any other, it may be lost.
     pub(crate) fn pass(&mut self, slot: u8, frame: &[u8]) {
-        let Some(seat) = self.member.occupied(slot) else { return self.no_peer += 1 };
-        self.record.frame(frame.len()).copy_from_slice(frame);
-        self.stalled += u64::from(!self.push(seat, frame.len()));
-        self.publish(seat);
-    }
-
-    /// Moves the frame that has been built into the ring, if it fits.
-    #[inline]
-    fn push(&mut self, seat: Seat, len: usize) -> bool {
-        let Member { memory, layout, seat: ours, .. } = &self.member;
-        let outbound = &mut self.writers[seat.index()];
-        if outbound.is_none() {
-            *outbound = Outbound::open(memory, layout.ring(*ours, seat));
-        }
-        let Some(Outbound { writer, full_since, is_stalled }) = outbound else { return false };
-        if writer.has_room() || writer.look_for_room(memory) {
-            (*full_since, *is_stalled) = (None, false);
-        }
-        let fits = writer.fits(len);
-        if fits {
-            writer.push(memory, &mut self.record, len);
-            // The first of a batch may be alone, and then need not wait for the sender's bookkeeping.
-            if self.unpublished & seat.bit() == 0 {
-                writer.publish(memory);
-            }
-            self.unpublished |= seat.bit();
-        }
-        if !(*is_stalled || writer.has_room() || writer.look_for_room(memory)) {
-            self.full |= seat.bit();
-        }
-        if writer.unpublished() >= PUBLISH_EVERY {
-            self.publish(seat);
-        }
-        fits
+        self.writing().pass(slot, frame);
     }
 
     #[inline]
-    fn publish(&mut self, seat: Seat) {
-        if let Some(Outbound { writer, .. }) = &mut self.writers[seat.index()] {
-            writer.publish(&self.member.memory);
-            self.attention.call(&self.member, seat);
-        }
-        self.unpublished &= !seat.bit();
-    }
-
-    fn look_for_room(&mut self, now: Instant) {
-        for seat in Seat::among(self.full) {
-            let Some(outbound) = &mut self.writers[seat.index()] else { continue };
-            let has_room = outbound.writer.look_for_room(&self.member.memory);
-            let since = *outbound.full_since.get_or_insert(now);
-            outbound.is_stalled = !has_room && now - since > STALL_TIMEOUT;
-            if has_room || outbound.is_stalled {
-                self.full &= !seat.bit();
-            }
-        }
+    fn writing(&mut self) -> Writing<'_> {
+        Writing { writers: &mut self.writers, member: &self.member, attention: &self.attention }
     }
 
     #[inline]
@@ -199,12 +123,14 @@ impl ShmLink {
         if !reader.look(memory) {
             return 0;
         }
+        let (member, attention) = (&self.member, &self.attention);
+        let writing = &mut Writing { writers: &mut self.writers, member, attention };
         let (mut count, mut bytes) = (0, 0);
         while count < RECEIVE_BATCH {
             match reader.pop(memory, &mut self.record) {
                 Ok(None) => break,
                 Ok(Some(frame)) => {
-                    inlet.unchecked(frame);
+                    inlet.unchecked(frame, writing);
                     bytes += frame.len();
                     let has_had_enough = bytes >= self.member.layout.ring_size() / 4;
                     count = if has_had_enough { RECEIVE_BATCH } else { count + 1 };
@@ -279,7 +205,7 @@ impl Link for ShmLink {
     }
 
     fn receive(&mut self, inlet: &mut Inlet<'_>) -> usize {
-        if inlet.now - self.last_tick >= TICK {
+        if inlet.now >= self.last_tick + TICK {
             self.tick(inlet.now);
         }
         if self.member.is_broken() {
@@ -324,41 +250,24 @@ impl Link for ShmLink {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
-        let mut frame = ChunksMut::from(self.record.frame(frame_len));
-        packet.emit(
-            envelope,
-            0,
-            Marking { source_port: SOURCE_PORT, traffic_class },
-            &mut frame,
-        )?;
-        capture.record(frame.as_chunks());
-        match self.member.occupied(slot) {
-            Some(seat) => self.stalled += u64::from(!self.push(seat, frame_len)),
-            None => self.no_peer += 1,
-        }
-        Ok(())
+        self.writing().stage(envelope, packet, capture)
     }
 
     fn flush(&mut self, now: Instant) -> bool {
-        for seat in Seat::among(self.unpublished) {
-            self.publish(seat);
+        if self.writers.has_backlog() {
             self.last_traffic = now;
         }
-        if self.full != 0 {
-            self.look_for_room(now);
-        }
-        self.full != 0
+        self.writing().flush(now)
     }
 
     fn has_backlog(&self) -> bool {
-        self.unpublished != 0
+        self.writers.has_backlog()
     }
 
     fn count(&self, counters: &mut LinkCounters) {
         counters.shm_damaged += self.damaged;
-        counters.dropped_link_stalled += self.stalled;
-        counters.dropped_no_peer += self.no_peer;
+        counters.dropped_link_stalled += self.writers.stalled;
+        counters.dropped_no_peer += self.writers.no_peer;
     }
 }
 

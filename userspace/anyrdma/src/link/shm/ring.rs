@@ -104,10 +104,15 @@ impl Writer {
             }
         };
         match self.stores.choose(bytes.len()) {
-            Way::Cached => copy_with(SharedMemory::write),
+            Way::Short => copy_with(SharedMemory::write),
+            Way::Cached => {
+                copy_with(SharedMemory::write);
+                self.claim_next(memory, bytes.len());
+            }
             Way::Timed => {
                 let start = now();
                 copy_with(SharedMemory::write);
+                self.claim_next(memory, bytes.len());
                 self.stores.note(bytes.len(), now() - start);
             }
             Way::Streamed => {
@@ -116,6 +121,15 @@ impl Writer {
             }
         }
         self.head = self.head.wrapping_add(bytes.len() as u64);
+    }
+
+    /// A long record is mostly followed by its like, whose cache lines can come back from the reader
+    /// while that is being built.
+    fn claim_next(&self, memory: &SharedMemory, len: usize) {
+        let room = self.ring.size.saturating_sub(self.head.wrapping_sub(self.tail) as usize);
+        for offset in (len..room.min(2 * len)).step_by(ALIGNMENT) {
+            memory.claim(self.ring.locate(self.head.wrapping_add(offset as u64), 1).0);
+        }
     }
 
     #[inline]
@@ -128,8 +142,10 @@ impl Writer {
         if std::mem::take(&mut self.has_streamed) {
             memory.end_streams();
         }
-        memory.store(self.ring.head, self.head);
-        self.published = self.head;
+        // Even the same value would take the cache line from the reader.
+        if std::mem::replace(&mut self.published, self.head) != self.head {
+            memory.store(self.ring.head, self.head);
+        }
     }
 }
 

@@ -19,6 +19,8 @@ const SPELL: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Way {
+    /// Through the caches, with no thought for the next record.
+    Short,
     Cached,
     /// The same, and [`Stores::note`] wants its time.
     Timed,
@@ -36,7 +38,7 @@ impl Stores {
     #[inline]
     pub(super) fn choose(&mut self, len: usize) -> Way {
         if len < LONG {
-            Way::Cached
+            Way::Short
         } else if self.left_to_stream > 0 {
             self.left_to_stream -= 1;
             Way::Streamed
@@ -73,7 +75,7 @@ mod tests {
         let (mut times, mut streamed) = (times.iter().cycle(), 0);
         for _ in 0..100_000 {
             match stores.choose(len) {
-                Way::Cached => {}
+                Way::Short | Way::Cached => {}
                 Way::Timed => stores.note(len, *times.next().unwrap()),
                 Way::Streamed => streamed += 1,
             }

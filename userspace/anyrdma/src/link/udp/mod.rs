@@ -73,11 +73,11 @@ impl Inbound {
         if std::mem::take(&mut self.has_sent) {
             self.last_traffic = now;
         }
-        let is_quiet = now - self.last_traffic > QUIET.0 && now - self.last_read < QUIET.1;
+        let is_quiet = now > self.last_traffic + QUIET.0 && now < self.last_read + QUIET.1;
         if has_rival && is_quiet && inlet.will_return {
             return 0;
         }
-        self.last_read = now;
+        (self.last_read, inlet.has_called_kernel) = (now, true);
         let count = self.receiver.receive(inlet);
         if count > 0 {
             self.last_traffic = now;

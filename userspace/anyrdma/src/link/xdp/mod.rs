@@ -11,6 +11,7 @@ mod setup;
 mod shard;
 mod socket;
 mod transmitter;
+mod transmitters;
 
 use std::os::fd::RawFd;
 
@@ -18,9 +19,9 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::ip::Envelope;
 
-use super::{Detours, Inlet, Link, LinkCounters, LinkKind, Outline, Packet};
+use super::{Detours, Egress, Inlet, Link, LinkCounters, LinkKind, Packet};
 use crate::capture::Capture;
 use crate::host::Interface;
 use moderation::Moderation;
@@ -29,6 +30,7 @@ use rail::{Claims, Rail};
 use receiver::Receiver;
 use shard::Shards;
 use transmitter::Transmitter;
+use transmitters::Transmitters;
 
 pub(crate) use setup::{SINGLE_BUFFER_MTU, check_capabilities, locked_kib};
 
@@ -67,40 +69,15 @@ pub(crate) struct Seat {
 
 pub(crate) struct XdpLink {
     rails: Vec<Rail>,
-    /// After the rails, whose sockets they keep open.
+    transmitters: Transmitters,
+    /// After those two, whose sockets they keep open.
     shards: Option<Shards>,
-    detours: Detours,
     moderation: Moderation,
-    /// The first of this process's 256 source ports.
-    first_port: u16,
     max_window: u32,
     chunk: u16,
     tag_type: u16,
     /// Last, so that they outlast what they stand for.
     _claims: Claims,
-}
-
-impl XdpLink {
-    #[inline]
-    fn transmitters(&self) -> impl Iterator<Item = &Transmitter> {
-        self.rails.iter().flat_map(|rail| &rail.transmitters)
-    }
-
-    /// The transmitter for a path, and an envelope to take the place of its own.
-    #[inline(never)]
-    fn way_out(
-        &mut self,
-        envelope: &Envelope,
-        path: usize,
-    ) -> (&mut Transmitter, Option<Envelope>) {
-        let hop = self.detours.hop(envelope.addresses().1, path);
-        // An answer to a stranger goes back by the rail that it came on.
-        let by_mac = || self.rails.iter().position(|rail| rail.mac == envelope.macs()[0]);
-        let (rail, turn) = (hop.map(|hop| hop.rail).or_else(by_mac), path / self.rails.len());
-        let transmitters = &mut self.rails[rail.unwrap_or(0)].transmitters;
-        let nth = turn % transmitters.len();
-        (&mut transmitters[nth], hop.map(|hop| envelope.with_macs(hop.macs)))
-    }
 }
 
 impl Link for XdpLink {
@@ -121,12 +98,12 @@ impl Link for XdpLink {
     }
 
     fn source_port(&self, path: PathId) -> u16 {
-        self.first_port + u16::from(path.0)
+        self.transmitters.source_port(path)
     }
 
     fn follow(&mut self, rails: &[Interface], detours: Detours) {
         self.rails.iter_mut().zip(rails).for_each(|(rail, interface)| rail.follow(interface));
-        self.detours = detours;
+        self.transmitters.follow(rails, detours);
     }
 
     /// What one system call takes.
@@ -148,8 +125,12 @@ impl Link for XdpLink {
         if inlet.will_return && self.moderation.is_resting(inlet.now) {
             return 0;
         }
-        let count = self.rails.iter_mut().map(|rail| rail.receive(inlet)).sum();
+        let mut count = 0;
+        for rail in &mut self.rails {
+            count += rail.receive(inlet, &mut self.transmitters);
+        }
         if count > 0 {
+            self.moderation.on_departures(std::mem::take(&mut self.transmitters.departures));
             self.moderation.on_arrivals(inlet.now, count);
         }
         count
@@ -161,12 +142,8 @@ impl Link for XdpLink {
         receivers.any(Receiver::has_arrivals).then_some(Instant::ZERO)
     }
 
-    /// A packet's path is chosen only after this.
-    fn has_room(&self, _: &Envelope) -> bool {
-        match &self.rails[..] {
-            [only] if let [transmitter] = &only.transmitters[..] => transmitter.has_room(),
-            _ => self.transmitters().all(Transmitter::has_room),
-        }
+    fn has_room(&self, toward: &Envelope) -> bool {
+        self.transmitters.has_room(toward)
     }
 
     fn stage(
@@ -175,40 +152,19 @@ impl Link for XdpLink {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        let Outline { path, traffic_class, frame_len, .. } = packet.outline(envelope);
-        let marking = Marking { source_port: self.source_port(path), traffic_class };
-        self.moderation.on_departure();
-        let detour;
-        let (transmitter, envelope) = match &mut self.rails[..] {
-            [only] if only.transmitters.len() == 1 && self.detours.0.is_empty() => {
-                (&mut only.transmitters[0], envelope)
-            }
-            _ => {
-                let transmitter;
-                (transmitter, detour) = self.way_out(envelope, path.0.into());
-                (transmitter, detour.as_ref().unwrap_or(envelope))
-            }
-        };
-        transmitter.stage(
-            frame_len,
-            #[inline(always)]
-            |frame| {
-                packet.emit(envelope, 0, marking, frame)?;
-                capture.record(frame.as_chunks());
-                Ok(())
-            },
-        )
+        self.transmitters.stage(envelope, packet, capture)
     }
 
     fn flush(&mut self, now: Instant) -> bool {
-        self.rails.iter_mut().fold(false, |is_busy, rail| rail.flush(now) | is_busy)
+        self.transmitters.flush(now)
     }
 
     fn has_backlog(&self) -> bool {
-        self.transmitters().any(Transmitter::has_backlog)
+        self.transmitters.has_backlog()
     }
 
     fn count(&self, counters: &mut LinkCounters) {
         self.rails.iter().for_each(|rail| rail.count(counters));
+        counters.dropped_link_stalled += self.transmitters.discarded();
     }
 }

@@ -1,7 +1,7 @@
 //! Looks at the receive rings less often while frames stream in, as a NIC moderates its interrupts.
 //!
 //! Each look takes a ring's cache lines from the core that fills it, which then waits to get them
-//! back for its next frame. A lone message, or an exchange of them, is never held up.
+//! back for its next frame. Messages too short to make a stream, alone or in exchange, are never held up.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::link::RECEIVE_BATCH;
 const REST: Duration = Duration::from_micros(16);
 /// A stream ends with a silence of this length.
 const SILENCE: Duration = Duration::from_micros(200);
-/// Arrivals make a stream once they lead by this much. A message of 64 KiB does not get there.
+/// Arrivals make a stream once they lead by this much. 64 KiB in packets of 1 KiB do not get there.
 const STREAM_LEAD: usize = 96;
 /// What a departure takes off that lead: more than any request answers, and less than an ACK does.
 const DEPARTURE_WEIGHT: usize = 8;
@@ -42,8 +42,8 @@ impl Moderation {
     }
 
     #[inline]
-    pub(super) fn on_departure(&mut self) {
-        self.lead = self.lead.saturating_sub(DEPARTURE_WEIGHT);
+    pub(super) fn on_departures(&mut self, count: usize) {
+        self.lead = self.lead.saturating_sub(count.saturating_mul(DEPARTURE_WEIGHT));
     }
 }
 
@@ -56,7 +56,7 @@ mod tests {
         let (mut moderation, mut now) = (Moderation::default(), Instant::ZERO);
         (0..1000).any(|_| {
             now += gap;
-            (0..departures).for_each(|_| moderation.on_departure());
+            moderation.on_departures(departures);
             (0..arrivals).any(|_| {
                 now += Duration::from_micros(1);
                 moderation.on_arrivals(now, 1);

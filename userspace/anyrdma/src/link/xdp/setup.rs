@@ -11,7 +11,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::responder::Responder;
 use super::shard::Dealer;
 use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Queue, Shape};
-use super::{Claims, Detours, Program, Rail, Seat, XdpLink, XdpMode, transmitter};
+use super::{Claims, Program, Rail, Seat, Transmitters, XdpLink, XdpMode, transmitter};
 use crate::host::Interface;
 use crate::{Config, Error, Result};
 
@@ -34,17 +34,17 @@ impl XdpLink {
         check_capabilities()?;
         let mut dealer =
             Dealer::new(config.threads).map_err(Error::system("prepare the threads"))?;
-        let open = |interface| {
+        let mut transmitters = Transmitters::new(seat.slot);
+        let open = |(index, interface)| {
             let attempt = Attempt::new(interface, interfaces, config, seat)?;
-            attempt.into_rail(modes, &mut dealer)
+            attempt.into_rail(index, modes, &mut dealer, &mut transmitters)
         };
         let frames_per_packet = (mtu.bytes() + Mtu::OVERHEAD).div_ceil(FRAME_CAPACITY as u32);
         Ok(Self {
-            rails: interfaces.iter().map(open).collect::<Result<_>>()?,
+            rails: interfaces.iter().enumerate().map(open).collect::<Result<_>>()?,
+            transmitters,
             shards: dealer.start(config).map_err(Error::system("start the threads"))?,
-            detours: Detours::default(),
             moderation: Default::default(),
-            first_port: 0xC000 | u16::from(seat.slot) << 8,
             // Half the ring, which leaves room for ACKs and a second busy connection.
             max_window: ring_frames(interfaces, config) / frames_per_packet / 2,
             chunk: config.chunk.unwrap_or(1),
@@ -93,7 +93,13 @@ impl<'a> Attempt<'a> {
         Ok(Self { interface, rails, config, program })
     }
 
-    fn into_rail(mut self, modes: &[XdpMode], dealer: &mut Dealer) -> Result<Rail> {
+    fn into_rail(
+        mut self,
+        index: usize,
+        modes: &[XdpMode],
+        dealer: &mut Dealer,
+        transmitters: &mut Transmitters,
+    ) -> Result<Rail> {
         let (interface, name, mut reasons) = (self.interface, &self.interface.name, Vec::new());
         for &mode in modes {
             match self.bind(mode) {
@@ -101,14 +107,14 @@ impl<'a> Attempt<'a> {
                     let responder = interface.owns_addresses.then(|| Responder::new(interface));
                     let responder =
                         responder.transpose().map_err(Error::system("take an address"))?;
-                    let (receivers, transmitters): (_, Vec<_>) =
+                    let (receivers, senders): (_, Vec<_>) =
                         queues.into_iter().map(|queue| queue.put_to_work(dealer)).unzip();
+                    transmitters.add_rail(interface.mac, senders.into_iter().flatten());
                     return Ok(Rail {
+                        index,
                         mode,
-                        mac: interface.mac,
                         program: self.program,
                         receivers,
-                        transmitters: transmitters.into_iter().flatten().collect(),
                         responder: responder.map(Box::new),
                     });
                 }

@@ -1,0 +1,169 @@
+//! The sending half of the link: a ring to each peer, and which of them are full or unannounced.
+
+use std::time::Duration;
+
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::wire::ChunksMut;
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+
+use super::attention::Attention;
+use super::layout::{Ring, SEATS, Seat};
+use super::ring::{Record, Writer};
+use super::{Member, SOURCE_PORT};
+use crate::capture::Capture;
+use crate::link::{Egress, Outline, Packet};
+use crate::memory::SharedMemory;
+
+/// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
+const STALL_TIMEOUT: Duration = Duration::from_millis(100);
+/// A long batch is published in parts of this size, so that its reader works on it meanwhile.
+const PUBLISH_EVERY: usize = 32 << 10;
+
+pub(super) struct Writers {
+    /// Made on first use, since that takes a page of the memory.
+    rings: Box<[Option<Outbound>; SEATS]>,
+    record: Box<Record>,
+    /// Sets of seats: with records to publish, and with no room.
+    unpublished: u64,
+    full: u64,
+    pub(super) stalled: u64,
+    pub(super) no_peer: u64,
+}
+
+struct Outbound {
+    writer: Writer,
+    full_since: Option<Instant>,
+    is_stalled: bool,
+}
+
+impl Outbound {
+    #[cold]
+    fn open(memory: &SharedMemory, ring: Ring) -> Option<Self> {
+        memory.open(ring.bytes, ring.size).ok()?;
+        Some(Self { writer: Writer::resume(memory, ring), full_since: None, is_stalled: false })
+    }
+}
+
+impl Writers {
+    pub(super) fn new() -> Self {
+        Self {
+            rings: Box::new([const { None }; _]),
+            record: Record::new(),
+            unpublished: 0,
+            full: 0,
+            stalled: 0,
+            no_peer: 0,
+        }
+    }
+
+    /// One slow reader holds up no packet to another.
+    #[inline]
+    pub(super) fn has_room_for(&self, slot: u8) -> bool {
+        self.full == 0 || Seat::of_slot(slot).is_none_or(|seat| self.full & seat.bit() == 0)
+    }
+
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        self.unpublished != 0
+    }
+}
+
+/// The writers, with what they share with the readers.
+pub(super) struct Writing<'a> {
+    pub(super) writers: &'a mut Writers,
+    pub(super) member: &'a Member,
+    pub(super) attention: &'a Attention,
+}
+
+impl Writing<'_> {
+    /// Sends a finished frame at once. Like any other, it may be lost.
+    pub(super) fn pass(&mut self, slot: u8, frame: &[u8]) {
+        self.writers.record.frame(frame.len()).copy_from_slice(frame);
+        self.push(slot, frame.len());
+        Seat::among(self.writers.unpublished).for_each(|seat| self.publish(seat));
+    }
+
+    /// Moves the frame that has been built into the ring, or counts why not.
+    #[inline]
+    fn push(&mut self, slot: u8, len: usize) {
+        let Writers { rings, record, unpublished, full, stalled, no_peer } = self.writers;
+        let Member { memory, layout, seat: ours, .. } = self.member;
+        let Some(seat) = self.member.occupied(slot) else { return *no_peer += 1 };
+        let outbound = &mut rings[seat.index()];
+        if outbound.is_none() {
+            *outbound = Outbound::open(memory, layout.ring(*ours, seat));
+        }
+        let Some(Outbound { writer, full_since, is_stalled }) = outbound else {
+            return *stalled += 1;
+        };
+        if writer.has_room() || writer.look_for_room(memory) {
+            (*full_since, *is_stalled) = (None, false);
+        }
+        if writer.fits(len) {
+            writer.push(memory, record, len);
+            // The first of a batch may be alone, and then need not wait for the sender's bookkeeping.
+            if *unpublished & seat.bit() == 0 {
+                writer.publish(memory);
+            }
+            *unpublished |= seat.bit();
+        } else {
+            *stalled += 1;
+        }
+        if !(*is_stalled || writer.has_room() || writer.look_for_room(memory)) {
+            *full |= seat.bit();
+        }
+        if writer.unpublished() >= PUBLISH_EVERY {
+            self.publish(seat);
+        }
+    }
+
+    #[inline]
+    fn publish(&mut self, seat: Seat) {
+        if let Some(Outbound { writer, .. }) = &mut self.writers.rings[seat.index()] {
+            writer.publish(&self.member.memory);
+            self.attention.call(self.member, seat);
+        }
+        self.writers.unpublished &= !seat.bit();
+    }
+
+    /// Publishes all. Returns whether any ring is still full.
+    #[inline]
+    pub(super) fn flush(&mut self, now: Instant) -> bool {
+        Seat::among(self.writers.unpublished).for_each(|seat| self.publish(seat));
+        let Writers { rings, full, .. } = self.writers;
+        for seat in Seat::among(*full) {
+            let Some(outbound) = &mut rings[seat.index()] else { continue };
+            let has_room = outbound.writer.look_for_room(&self.member.memory);
+            let since = *outbound.full_since.get_or_insert(now);
+            outbound.is_stalled = !has_room && now - since > STALL_TIMEOUT;
+            if has_room || outbound.is_stalled {
+                *full &= !seat.bit();
+            }
+        }
+        *full != 0
+    }
+}
+
+impl Egress for Writing<'_> {
+    #[inline]
+    fn has_room(&self, toward: &Envelope) -> bool {
+        self.writers.has_room_for(toward.destination_mac()[5])
+    }
+
+    #[inline(always)]
+    fn stage(
+        &mut self,
+        envelope: &Envelope,
+        packet: &impl Packet,
+        capture: &mut Capture,
+    ) -> Result<(), Fault> {
+        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
+        let mut frame = ChunksMut::from(self.writers.record.frame(frame_len));
+        let marking = Marking { source_port: SOURCE_PORT, traffic_class };
+        packet.emit(envelope, 0, marking, &mut frame)?;
+        capture.record(frame.as_chunks());
+        self.push(slot, frame_len);
+        Ok(())
+    }
+}
