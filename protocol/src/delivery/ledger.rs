@@ -253,6 +253,18 @@ impl Ledger {
         }
     }
 
+    /// The same for a message whose first packet has `bytes`. Equal short ones that leave together
+    /// make one burst, and so keep their chunk.
+    #[inline]
+    pub(crate) fn on_message(&mut self, now: Instant, bytes: u32) {
+        let is_alike = |last: &Record| last.sent_at == now && u32::from(last.bytes) == bytes;
+        if self.chunk.left > 0
+            && !(bytes < self.mtu.into() && self.records.back().is_some_and(is_alike))
+        {
+            self.on_boundary();
+        }
+    }
+
     /// Such a link has had to cut here, and `packets` equal ones follow. The chunk ends here too,
     /// unless they all fit in it.
     #[inline]
@@ -551,6 +563,24 @@ mod tests {
             ledger.on_ack(at(300), 102, Timing::Prompt, Feedback::default());
             assert!(matches!(ledger.permit(at(300)), Permit::At(_)));
         }
+    }
+
+    #[test]
+    fn equal_short_messages_that_leave_together_fill_their_chunk_and_others_end_a_spent_one() {
+        let longest_chunk = |message: fn(u64) -> (Instant, u32)| {
+            let (mut ledger, _acks) = ledger();
+            ledger.chunk.size = 62;
+            for (now, bytes) in (0..200).map(message) {
+                ledger.on_message(now, bytes);
+                ledger.on_send(now, 1, bytes, 0);
+            }
+            let records = ledger.records.make_contiguous();
+            records.chunk_by(|_, next| !next.starts_chunk).map(<[_]>::len).max()
+        };
+        assert_eq!(longest_chunk(|_| (at(0), 64)), Some(62));
+        assert_eq!(longest_chunk(|nth| (at(nth), 64)), Some(31));
+        assert_eq!(longest_chunk(|nth| (at(0), nth as u32)), Some(31));
+        assert_eq!(longest_chunk(|_| (at(0), 1000)), Some(31));
     }
 
     #[test]

@@ -188,7 +188,7 @@ impl Requester {
         let (backlog, end) =
             (queue.backlog(request, offset + bytes), sequence + u64::from(packets));
         if offset == 0 {
-            self.ledger.on_boundary();
+            self.ledger.on_message(cx.now, packet.payload.len() as u32);
         } else if sequence == request.detail.first + 2
             && matches!(request.detail.verb, Verb::Write { .. })
         {

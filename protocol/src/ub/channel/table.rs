@@ -89,11 +89,11 @@ impl Channels {
 
     /// Sends an access at once, if nothing is ahead of it. Returns its TPMSN.
     #[inline(always)]
-    pub(in crate::ub) fn launch<'a>(
+    pub(in crate::ub) fn launch(
         &mut self,
         cx: &mut Context<'_>,
         (index, ticket): (u32, Ticket),
-        (request, payload): (impl FnOnce() -> Transaction, Source<'a>),
+        (request, payload): (impl FnOnce() -> Transaction, Source<'_>),
         outlet: &mut impl Outlet,
     ) -> Option<u32> {
         let index = index as usize;

@@ -48,8 +48,8 @@ pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;
 pub(crate) use shared::Shared;
 
-/// This many posts leave without waiting for more.
-const POST_BATCH: usize = 32;
+/// This many posts leave without waiting for more, or between these bounds as many as make a chunk.
+const POST_BATCH: (u16, u16) = (32, 64);
 /// How soon the listening background thread sends what a caller left behind.
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
@@ -103,6 +103,7 @@ pub(crate) struct Engine {
     sleepers: Vec<(Awaited, Thread)>,
     /// Posts since the last transmission.
     queued_posts: usize,
+    post_batch: usize,
     ack_hold: AckHold,
     habit: Habit,
     echo: Echo,
@@ -130,6 +131,7 @@ impl Engine {
             ub: None,
             is_ub_first: false,
             is_metered: false,
+            post_batch: links.chunk().clamp(POST_BATCH.0, POST_BATCH.1).into(),
             links,
             mappings: FxHashMap::default(),
             observer: None,
@@ -168,7 +170,7 @@ impl Engine {
         if is_alone
             || self.ack_hold.expects_reply()
             || self.echo.is_awaited()
-            || self.queued_posts >= POST_BATCH
+            || self.queued_posts >= self.post_batch
         {
             self.send_posts(now());
         }

@@ -69,7 +69,7 @@ pub(crate) struct Links {
     /// How often a route has been asked for again.
     pub(crate) renewals: usize,
     /// The link that last delivered anything.
-    busiest: usize,
+    latest: usize,
     shm_busy_until: Instant,
     /// A bit for each link that a flush has work for.
     unflushed: u8,
@@ -87,7 +87,7 @@ impl Links {
             routes: Vec::new(),
             route_ids: FxHashMap::default(),
             renewals: 0,
-            busiest: 0,
+            latest: 0,
             shm_busy_until: Instant::ZERO,
             counters: LinkCounters::default(),
             intake,
@@ -197,6 +197,10 @@ impl Links {
         self.links[0].max_window()
     }
 
+    pub(crate) fn chunk(&self) -> u16 {
+        self.links[0].spread().chunk
+    }
+
     /// How many data packets to send now.
     #[inline]
     pub(crate) fn budget(&mut self, now: Instant) -> usize {
@@ -247,12 +251,12 @@ impl Links {
         let mut count = 0;
         for _ in 0..looks {
             // The link that last had something goes last, so that its next packet waits for no other.
-            let mut index = self.busiest;
+            let mut index = self.latest;
             for _ in 0..links.len() {
                 index = if index + 1 == links.len() { 0 } else { index + 1 };
                 inlet.link = index as u8;
                 if let more @ 1.. = links[index].receive(&mut inlet) {
-                    (count, self.busiest) = (count + more, index);
+                    (count, self.latest) = (count + more, index);
                     if links[index].kind() == LinkKind::Shm {
                         *shm_busy_until = now + SHM_BUSY;
                     }

@@ -1,5 +1,8 @@
 //! A channel's sending side: packets within the window, acknowledgements, and recovery from loss.
 
+mod content;
+mod shortcut;
+
 use std::collections::VecDeque;
 
 use super::outbox::{Load, Outbox, Piece};
@@ -7,17 +10,18 @@ use super::{Ends, Transactions};
 use crate::Instant;
 use crate::congestion::{Control, Feedback, LinkInfo, Loss, Needs, Permit};
 use crate::delivery::{Exhausted, Ledger, Retries, RetryTimer, Timing};
-use crate::memory::{Access, Fault, Source, Span};
+use crate::memory::Source;
 use crate::multipath::PathId;
-use crate::ub::initiator::{Attempt, Cut, Initiators, Outcome};
+use crate::ub::initiator::{Attempt, Initiators, Outcome};
 use crate::ub::port::{Step, cost};
 use crate::ub::shared::Context;
-use crate::ub::target::{Body, Reply, Targets};
+use crate::ub::target::Reply;
 use crate::ub::{Outlet, Retransmission, Settings, Status, Transmit, limits};
 use crate::wire::extension::Report;
 use crate::wire::ip::{ECN_CAPABLE, Tag};
 use crate::wire::roce::Psn;
-use crate::wire::ub::{Ack, Answer, Header, Opcode, Range, Rtph, Transaction, Verdict};
+use crate::wire::ub::{Ack, Answer, Header, Opcode, Rtph, Verdict};
+use content::{Scratch, content};
 
 #[derive(Debug)]
 pub(super) struct Sender {
@@ -41,13 +45,6 @@ pub(super) struct Sender {
     /// The answer to the latest retry was about packets that are not in flight. Only forged ones
     /// put two ends so far out of step, and no retry mends that.
     pub(super) is_contradicted: bool,
-}
-
-/// Where a packet's payload lies for the moment that it is built.
-#[derive(Default)]
-struct Scratch {
-    bytes: [u8; 16],
-    span: [Span; 1],
 }
 
 impl Sender {
@@ -176,7 +173,7 @@ impl Sender {
             Some(sequence) => self.ledger.on_resend(cx.now, sequence, backlog),
             None => {
                 if piece.cut.offset == 0 {
-                    self.ledger.on_boundary();
+                    self.ledger.on_message(cx.now, piece.cut.len);
                 }
                 self.sent.push_back(piece);
                 self.ledger.on_send(cx.now, 1, piece.cut.len, backlog)
@@ -203,88 +200,6 @@ impl Sender {
         }
         cx.shared.counters.ub_tx_bytes += u64::from(piece.cut.len);
         Step::Sent(cost(piece.cut.len))
-    }
-
-    /// Sends a response at once if nothing is ahead of it, and otherwise queues it.
-    #[inline(always)]
-    pub(super) fn reply(
-        &mut self,
-        cx: &mut Context<'_>,
-        targets: &Targets,
-        ends: &Ends,
-        reply: Reply,
-        outlet: &mut impl Outlet,
-    ) {
-        let Reply { answer, len, body } = reply;
-        let mut scratch = Scratch::default();
-        let has_left = answer.opcode != Opcode::TAACK
-            && self.is_clear(cx.now, ends, len, outlet)
-            && payload_of(cx, targets, body, (0, len), &mut scratch)
-                .and_then(|payload| {
-                    let transaction = Transaction::Answer(answer);
-                    self.send_lone(cx, ends, Load::Reply(reply), (transaction, payload), outlet)
-                })
-                .is_ok();
-        if !has_left {
-            self.outbox.reply(reply);
-        }
-    }
-
-    /// Whether an operation with `len` bytes of payload can leave now, as one packet that overtakes
-    /// nothing. A tag could be had only by recording the packet first.
-    #[inline(always)]
-    pub(super) fn is_clear(
-        &mut self,
-        now: Instant,
-        ends: &Ends,
-        len: u32,
-        outlet: &mut impl Outlet,
-    ) -> bool {
-        outlet.has_room(&ends.route)
-            && len <= ends.mtu
-            && !self.tags
-            && !self.has_work()
-            && self.has_span()
-            && self.ledger.permit(now) == Permit::Now
-    }
-
-    /// Sends such an operation, and records it while it travels. Returns its TPMSN. After a fault,
-    /// nothing has been sent or recorded.
-    #[inline(always)]
-    pub(super) fn send_lone(
-        &mut self,
-        cx: &mut Context<'_>,
-        ends: &Ends,
-        load: Load,
-        (transaction, payload): (Transaction, Source<'_>),
-        outlet: &mut impl Outlet,
-    ) -> Result<u32, Fault> {
-        let (run, has_fused) = self.unanswered_run;
-        let wants_ack = has_fused || run + 1 >= self.ledger.ack_interval();
-        let (msn, len) = (self.outbox.next_msn(), payload.len() as u32);
-        self.ledger.on_boundary();
-        outlet.send(&Transmit {
-            route: &ends.route,
-            path: self.ledger.next_path(cx.now),
-            traffic_class: self.traffic_class,
-            tag: None,
-            header: Header::Reliable {
-                rtph: ends.rtph(self.ledger.fresh(), msn),
-                is_last: true,
-                wants_ack,
-                transaction: Some(transaction),
-            },
-            payload,
-        })?;
-        self.outbox.on_bypass(&load);
-        let cut = Cut { offset: 0, len, is_last: true };
-        self.sent.push_back(Piece { load, cut, msn, wants_ack });
-        self.ledger.on_send(cx.now, 1, len, 0);
-        self.timer.start(cx.now);
-        self.unanswered_run = (if wants_ack { 0 } else { run + 1 }, false);
-        cx.shared.counters.ub_tx_packets += 1;
-        cx.shared.counters.ub_tx_bytes += u64::from(len);
-        Ok(msn)
     }
 
     #[inline]
@@ -492,53 +407,4 @@ fn send_dummy(mut packet: Transmit<'_>, outlet: &mut impl Outlet) {
     }
     // It has no payload to fail on.
     let _ = outlet.send(&Transmit { payload: Source::default(), ..packet });
-}
-
-/// Sets a packet's transaction `headers` and returns its payload, unless it is a dummy by now.
-#[inline(always)]
-fn content<'a>(
-    cx: &Context<'_>,
-    above: &'a Transactions,
-    channel: u32,
-    piece: &Piece,
-    headers: &mut Option<Transaction>,
-    scratch: &'a mut Scratch,
-) -> Option<Result<Source<'a>, Fault>> {
-    let Cut { offset, len, .. } = piece.cut;
-    match piece.load {
-        Load::Request { ticket, .. } => {
-            let attempt = Attempt { ticket, channel, msn: Some(piece.msn) };
-            above.initiators.content(cx.regions, attempt, piece.cut, headers, &mut scratch.bytes)
-        }
-        Load::Reply(Reply { mut answer, body, .. }) => {
-            answer.offset = answer.offset.map(|kib| kib + (offset >> 10));
-            *headers = Some(Transaction::Answer(answer));
-            Some(payload_of(cx, &above.targets, body, (offset, len), scratch))
-        }
-        Load::Dummy => None,
-    }
-}
-
-/// The `len` bytes from `offset` of a reply.
-#[inline(always)]
-fn payload_of<'a>(
-    cx: &Context<'_>,
-    targets: &Targets,
-    body: Body,
-    (offset, len): (u32, u32),
-    scratch: &'a mut Scratch,
-) -> Result<Source<'a>, Fault> {
-    match body {
-        Body::Empty => Ok(Source::default()),
-        Body::Value(value) => {
-            scratch.bytes[..8].copy_from_slice(&value);
-            Ok(scratch.bytes[..len as usize].into())
-        }
-        Body::Memory { address, token_id, token } => {
-            let range = Range { address: address.wrapping_add(offset.into()), token_id, len };
-            let span = targets.segments.locate(cx.regions, range, token, Access::REMOTE_READ);
-            scratch.span = [span.map_err(|_| Fault)?];
-            Ok(Source::new(&[], &scratch.span, 0, len))
-        }
-    }
 }
