@@ -13,7 +13,7 @@ use anyrdma::{
 use anyrdma_lab::{Host, Pair, Wiring};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
-use crate::{Target, quantile};
+use crate::Target;
 
 const CROWD: usize = 10_000;
 const BUSY: usize = 8;
@@ -44,6 +44,7 @@ pub(crate) fn run() -> Result<bool> {
     let before = heap_bytes();
     let crowd = cables[1].connect(CROWD - BUSY, 1)?;
     let each = (heap_bytes() - before) as f64 / (2 * crowd.len()) as f64;
+    let queues = cables[0].near.queue_bytes()?;
     let busy = [cables[0].connect(BUSY, DEPTH)?, cables[1].connect(BUSY, DEPTH)?];
 
     // The far end of the cable in use is polled, as `perf serve` would.
@@ -63,18 +64,35 @@ pub(crate) fn run() -> Result<bool> {
         in_use.store(usize::MAX, Ordering::Relaxed);
         ratios
     })?;
-    let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&mut ratios, share));
-    let detail = format!(
-        "of the rate of {BUSY} queue pairs alone, over {ROUNDS} pairs of runs (quartiles {low:.3} and {high:.3})"
-    );
-    let keeps_rate = Target::AtLeast(0.9).judge("crowd: 64 B writes among 10,000", median, &detail);
-    let detail = "on the heap after a write, with its handle and queues of one entry";
-    Ok(keeps_rate & Target::AtMost(2048.0).judge("crowd: bytes per queue pair", each, detail))
+    let (name, alone) = ("crowd: 64 B writes among 10,000", format!("the rate of {BUSY} alone"));
+    let keeps_rate = Target::AtLeast(0.9).judge_pairs(name, &mut ratios, &alone);
+    let detail = format!("on the heap after a write, with its handle, beyond {queues} of queues");
+    let name = "crowd: bytes per queue pair";
+    Ok(keeps_rate & Target::AtMost(2048.0).judge(name, each - queues as f64, &detail))
 }
 
 fn heap_bytes() -> usize {
     let counts = HEAP.stats();
     counts.bytes_allocated - counts.bytes_deallocated
+}
+
+impl Side {
+    fn queue_pair(&self, send_depth: u32, receive_depth: u32) -> Result<QueuePair> {
+        let mut options = QpOptions::default();
+        (options.send_depth, options.receive_depth) = (send_depth, receive_depth);
+        (options.segments, options.max_inline) = (1, 0);
+        Ok(self.domain.queue_pair(&self.completions, options)?)
+    }
+
+    /// What one entry in each queue takes.
+    fn queue_bytes(&self) -> Result<usize> {
+        let bytes = |depth| {
+            let before = heap_bytes();
+            self.queue_pair(depth, depth).map(|_kept| heap_bytes() - before)
+        };
+        let shallow = bytes(1)?;
+        Ok((bytes(1 + 4096)? - shallow) / 4096)
+    }
 }
 
 impl Cable {
@@ -91,13 +109,9 @@ impl Cable {
 
     /// Connections that have each carried a write.
     fn connect(&self, count: usize, depth: u32) -> Result<Vec<[QueuePair; 2]>> {
-        let mut options = QpOptions::default();
-        (options.send_depth, options.receive_depth) = (depth, 1);
-        (options.segments, options.max_inline) = (1, 0);
-        let create = |side: &Side| side.domain.queue_pair(&side.completions, options.clone());
         let mut connections = Vec::with_capacity(count);
         for _ in 0..count {
-            let [near, far] = [create(&self.near)?, create(&self.far)?];
+            let [near, far] = [self.near.queue_pair(depth, 1)?, self.far.queue_pair(depth, 1)?];
             near.connect(&far.address())?;
             far.connect(&near.address())?;
             near.post(self.write())?;

@@ -9,7 +9,7 @@ use anyrdma::ub::{Completion, Context, JettyOptions, RemoteSegment, Request, Seg
 use anyrdma::{Access, Config, Endpoint, LinkChoice};
 use anyrdma_lab::{Host, Pair, Wiring};
 
-use crate::{Target, quantile};
+use crate::Target;
 
 /// A few percent show only in many short runs, each beside its counterpart.
 const RUN: Duration = Duration::from_millis(30);
@@ -56,11 +56,8 @@ fn compare(near: &Context, far: &Context, size: usize) -> Result<bool> {
         let alone = rate(near, &source, &remote)?;
         ratios.push(before.map_or_else(beside_held, Ok)? / alone);
     }
-    let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(&mut ratios, share));
-    let detail = format!(
-        "of the rate alone, over {ROUNDS} pairs of runs (quartiles {low:.3} and {high:.3})"
-    );
-    Ok(Target::AtLeast(0.97).judge(&format!("ub held: {size} B writes"), median, &detail))
+    let name = format!("ub held: {size} B writes");
+    Ok(Target::AtLeast(0.97).judge_pairs(&name, &mut ratios, "the rate alone"))
 }
 
 /// Writes per second.

@@ -54,6 +54,16 @@ impl Target {
         );
         is_met
     }
+
+    /// The same for the median of ratios, each from a run and its counterpart.
+    fn judge_pairs(self, name: &str, ratios: &mut [f64], counterpart: &str) -> bool {
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(ratios, share));
+        let count = ratios.len();
+        let detail = format!(
+            "of {counterpart}, over {count} pairs of runs (quartiles {low:.3} and {high:.3})"
+        );
+        self.judge(name, median, &detail)
+    }
 }
 
 /// The value below which `share` of the samples lie.

@@ -124,8 +124,14 @@ impl QueuePair {
                 Some(queue) => Receives::Shared(queue.id_on(handle)?),
                 None => Receives::Own(capacity(options.receive_depth)),
             },
-            congestion: config.algorithms.build(options.cc.as_ref().unwrap_or(&config.cc))?,
-            paths: config.path_policies.build(options.paths.as_ref().unwrap_or(&config.paths))?,
+            congestion: match &options.cc {
+                Some(choice) => config.algorithms.build(choice)?,
+                None => handle.algorithm.clone(),
+            },
+            paths: match &options.paths {
+                Some(choice) => config.path_policies.build(choice)?,
+                None => handle.policy.clone(),
+            },
         };
         let [psn] = random()?.map(Psn::new);
         let qpn = handle.with(|engine| engine.device.create_qp(spec))?;

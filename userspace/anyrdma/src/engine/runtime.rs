@@ -5,7 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use anyrdma_protocol::congestion::Algorithm;
+use anyrdma_protocol::memory::Regions;
+use anyrdma_protocol::multipath::Policy;
 use anyrdma_protocol::roce::{Completion, CqId};
+use anyrdma_protocol::ub::{self, Eid};
+use anyrdma_protocol::wire;
 use anyrdma_protocol::wire::roce::Mtu;
 
 use super::follower::Follower;
@@ -16,9 +21,6 @@ use crate::host::{Changes, Interface, Netlink};
 use crate::lock::FairLock;
 use crate::telemetry::Reporter;
 use crate::{Config, Error, LinkKind, Result};
-use anyrdma_protocol::memory::Regions;
-use anyrdma_protocol::ub::{self, Eid};
-use anyrdma_protocol::wire;
 
 /// After this long without traffic, each empty poll offers its CPU to other threads.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
@@ -27,6 +29,9 @@ const SLEEP_AFTER: Duration = Duration::from_micros(500);
 
 pub(crate) struct Runtime {
     pub(crate) config: Config,
+    /// Those that it names, which connections share.
+    pub(crate) algorithm: Arc<dyn Algorithm>,
+    pub(crate) policy: Arc<dyn Policy>,
     /// As it was at the opening, and as it is.
     pub(crate) interface: Interface,
     present: Arc<Mutex<Interface>>,
@@ -48,6 +53,8 @@ pub(crate) struct Runtime {
 impl Runtime {
     pub(crate) fn open(config: &Config, peer: Option<IpAddr>) -> Result<Self> {
         config.check()?;
+        let algorithm = config.algorithms.build(&config.cc)?;
+        let policy = config.path_policies.build(&config.paths)?;
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
         let changes = config.named_memory().is_none().then(Changes::subscribe).transpose();
         let changes = changes.map_err(Error::system("open a netlink socket"))?;
@@ -61,6 +68,8 @@ impl Runtime {
         exit::settle_at_exit(&engine.0);
         let mut runtime = Self {
             config: config.clone(),
+            algorithm,
+            policy,
             interface: rails[0].clone(),
             present: Arc::new(Mutex::new(rails[0].clone())),
             mtu,
@@ -140,7 +149,7 @@ impl Runtime {
         // Otherwise the specification leaves every loss of a sprayed packet to the timer.
         let may_spray = config.extension && config.ub_retransmit == ub::Retransmission::Selective;
         let paths = config.path_policies.build(if may_spray { &config.paths } else { "single" })?;
-        let mut settings = ub::Settings::new(mtu, config.algorithms.build(&config.cc)?, paths);
+        let mut settings = ub::Settings::new(mtu, self.algorithm.clone(), paths);
         settings.tuning = config.tuning(self.speed);
         settings.timeout = config.ub_timeout;
         (settings.channels, settings.retransmission) = (config.ub_channels, config.ub_retransmit);
