@@ -51,10 +51,10 @@ test-long: lint libraries test-setup $(if $(SKIP),,$(OLD_GUEST))
 	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
 	scripts/ub-gates
 
-# Every way to install, and programs on newer versions of rdma-core.
+# Every way to install, programs on newer versions of rdma-core, and the source for another CPU.
 test-dist: dist
 	scripts/packages dist
-	netns-tests/dist/check target/dist packages bare action conda cargo
+	netns-tests/dist/check target/dist packages bare action conda cargo aarch64
 
 # Compares `decode` with Wireshark on the pcap files in the directory CAPTURES.
 test-captures:

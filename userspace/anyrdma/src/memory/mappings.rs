@@ -10,8 +10,6 @@ use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use super::pointer;
 use crate::{Error, Result};
 
-const PAGE: u64 = 4096;
-
 struct Mapping {
     range: Range<u64>,
     is_readable: bool,
@@ -19,10 +17,19 @@ struct Mapping {
     name: String,
 }
 
+fn page_size() -> usize {
+    // SAFETY: it only reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn page_of(address: u64) -> u64 {
+    address - address % page_size() as u64
+}
+
 /// In the order of their addresses.
 fn list() -> io::Result<impl Iterator<Item = Mapping>> {
     let lines =
-        BufReader::with_capacity(PAGE as usize, File::open("/proc/thread-self/maps")?).split(b'\n');
+        BufReader::with_capacity(page_size(), File::open("/proc/thread-self/maps")?).split(b'\n');
     Ok(lines.map_while(|line| {
         let line = String::from_utf8_lossy(&line.ok()?).into_owned();
         let mut fields = line.split_whitespace();
@@ -45,7 +52,7 @@ pub(crate) fn check(range: Range<u64>, needs_write: bool) -> Result<()> {
     }
     let Ok(mappings) = list() else {
         // Without /proc, or a descriptor to spare, only holes can be found.
-        let start = range.start / PAGE * PAGE;
+        let start = page_of(range.start);
         // SAFETY: an asynchronous sync does nothing but check the range.
         let synced = unsafe {
             msync(pointer(start).cast(), (range.end - start) as usize, MsyncFlags::ASYNC)
@@ -81,7 +88,7 @@ pub(crate) fn check(range: Range<u64>, needs_write: bool) -> Result<()> {
 
 /// Leaves `range` out of forked children, which must then never touch it.
 pub(crate) fn keep_from_children(range: Range<u64>) {
-    let start = range.start / PAGE * PAGE;
+    let start = page_of(range.start);
     // SAFETY: this process's view stays as it is. A failure only costs a child some memory.
     let _ = unsafe {
         madvise(pointer(start).cast(), (range.end - start) as usize, Advice::LinuxDontFork)
