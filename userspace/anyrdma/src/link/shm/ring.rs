@@ -142,10 +142,8 @@ impl Writer {
         if std::mem::take(&mut self.has_streamed) {
             memory.end_streams();
         }
-        // Even the same value would take the cache line from the reader.
-        if std::mem::replace(&mut self.published, self.head) != self.head {
-            memory.store(self.ring.head, self.head);
-        }
+        memory.store(self.ring.head, self.head);
+        self.published = self.head;
     }
 }
 

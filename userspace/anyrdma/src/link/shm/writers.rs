@@ -121,7 +121,10 @@ impl Writing<'_> {
     #[inline]
     fn publish(&mut self, seat: Seat) {
         if let Some(Outbound { writer, .. }) = &mut self.writers.rings[seat.index()] {
-            writer.publish(&self.member.memory);
+            // Storing the same head again would take its cache line from the reader.
+            if writer.unpublished() > 0 {
+                writer.publish(&self.member.memory);
+            }
             self.attention.call(self.member, seat);
         }
         self.writers.unpublished &= !seat.bit();
