@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyrdma_protocol::congestion::Registry;
 use anyrdma_protocol::roce::{Error, Failure, Status, Verb, limits};
-use anyrdma_protocol::wire::roce::{Operation, Position, Reth, Service};
+use anyrdma_protocol::wire::roce::{Aeth, Operation, Position, Reth, Service, Syndrome};
 
 use crate::host::{Buffer, Options, SEND, write};
 use crate::network::{LATENCY, Network, Sent, Side, offset, psn};
@@ -295,4 +295,16 @@ fn a_response_that_nobody_has_asked_for_is_not_resent_for_ever() {
         net.run();
         assert!((2..=34).contains(&net.log.iter().filter(|sent| is_data(sent)).count()), "{cc}");
     }
+}
+
+#[test]
+fn a_peer_that_lacks_what_a_forger_has_acknowledged_uses_up_the_retries() {
+    let mut net = agreed(&spraying());
+    net.drop_nth(Side::A, 0);
+    post(&mut net, false, 3);
+    net.step();
+    let ack = Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 });
+    net.forge(Side::B, Service::Rc, psn(0), ack, 0);
+    net.run();
+    assert_eq!(net.a.outcomes(), [(1, Status::RetryExceeded)]);
 }

@@ -68,8 +68,10 @@ impl Requester {
         }
         let is_news =
             self.ledger.on_report(cx.now, end, report.early().map(|ahead| end + ahead), report);
-        // While a READ waits for its response, that it has come again is no progress.
-        if is_news && (end > self.executed || self.executed <= self.ledger.oldest()) {
+        // That the oldest packet has come again is no progress while a READ waits for its response,
+        // nor if the peer lacks an earlier one, which only a forger can have acknowledged.
+        let oldest = self.ledger.oldest();
+        if is_news && (end > self.executed || (self.executed..=end).contains(&oldest)) {
             self.on_life(cx.now);
         }
         (self.heard, self.executed) = (true, self.executed.max(end));
