@@ -101,6 +101,13 @@ impl<'a> Source<'a> {
         self.len == 0
     }
 
+    /// Where those bytes are, if that is one piece of registered memory.
+    #[inline]
+    pub fn host_address(&self) -> Option<u64> {
+        let first = self.spans.first().filter(|it| self.offset + self.len <= it.len as usize)?;
+        Some(first.host_address + self.offset as u64)
+    }
+
     /// Moves on to the equally many bytes that follow, which must be there.
     #[inline]
     pub(crate) fn advance(&mut self) {

@@ -1,9 +1,11 @@
 //! The invariant CRC (ICRC): CRC-32 over everything from the IP header on that routers leave alone.
 
+use std::ops::Range;
+
 use crc32fast::Hasher;
 
 use super::ip::{Datagram, Envelope, Marking, Tag};
-use super::{ChunksMut, envelope, roce, ub};
+use super::{Chunks, ChunksMut, envelope, roce, ub};
 
 pub(super) const ICRC_LEN: usize = 4;
 /// Both protocols' first header is at least this long.
@@ -57,18 +59,24 @@ impl Seal {
     /// Whether the datagram is whole and ends in the right ICRC.
     #[inline(always)]
     pub(super) fn holds(self, datagram: &Datagram<'_>) -> bool {
+        self.before_last(datagram, 0) == Some(RESIDUE)
+    }
+
+    /// The CRC of a whole datagram, ICRC included, without its last `unread` bytes.
+    #[inline(always)]
+    fn before_last(self, datagram: &Datagram<'_>, unread: usize) -> Option<u32> {
         let (packet, len) = (datagram.payload, datagram.payload.len());
-        let Some(start) = packet.head().first_chunk::<TRANSPORT_START>() else { return false };
-        if datagram.check_length().is_err() || len < TRANSPORT_START + ICRC_LEN {
-            return false;
+        let start = packet.head().first_chunk::<TRANSPORT_START>()?;
+        if datagram.check_length().is_err() || len < TRANSPORT_START + ICRC_LEN.max(unread) {
+            return None;
         }
         let mut crc = Hasher::new_with_initial(self.initial);
         match datagram.ip_header.len() {
             20 => crc.update(&self.masked::<{ 20 + 8 + TRANSPORT_START }>(datagram, start)),
             _ => crc.update(&self.masked::<{ 40 + 8 + TRANSPORT_START }>(datagram, start)),
         }
-        packet.slice(TRANSPORT_START..len).parts().for_each(|part| crc.update(part));
-        crc.finalize() == RESIDUE
+        packet.slice(TRANSPORT_START..len - unread).parts().for_each(|part| crc.update(part));
+        Some(crc.finalize())
     }
 
     /// A packet's first `LEN` bytes, which end with `start`, as its ICRC counts them.
@@ -88,6 +96,25 @@ impl Seal {
         self.swap_variant(transport, 0xFF);
         headers
     }
+}
+
+/// Checks the ICRC of an Ethernet frame of either protocol, whose last `unread` bytes are yet to be
+/// fetched. `fetch` gets their place and the CRC-32 so far, and returns that continued over them.
+///
+/// It is not called, and this gives `None`, unless those bytes end a whole datagram, and all that
+/// its ICRC masks comes before them.
+#[inline]
+pub fn check_icrc_while(
+    frame: &mut [u8],
+    unread: usize,
+    fetch: impl FnOnce(&mut [u8], u32) -> u32,
+) -> Option<bool> {
+    let datagram = &Datagram::parse_ethernet(Chunks::from(&*frame)).ok()?;
+    let seal = if datagram.destination_port == roce::PORT { Seal::ROCE } else { Seal::UB };
+    let is_at_end = datagram.payload.head().as_ptr_range().end == frame.as_ptr_range().end;
+    let crc = seal.before_last(datagram, unread).filter(|_| is_at_end)?;
+    let read = frame.len() - unread;
+    Some(fetch(&mut frame[read..], crc) == RESIDUE)
 }
 
 /// The headers of either protocol.
@@ -143,7 +170,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
     /// The length of the Ethernet frame.
     #[inline]
     pub fn frame_len(&self) -> usize {
-        self.frame_len + self.tag.map_or(0, |_| Tag::LEN)
+        self.frame_len + self.tag_len()
     }
 
     /// Writes and seals the frame. `read_payload` fills each slice with the next payload bytes.
@@ -157,8 +184,63 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         marking: Marking,
         read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let skipped = self.frame_len() - self.frame_len;
-        self.emit_untagged(&mut frame.skip(skipped), marking, read_payload)?;
+        let ((payload, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
+        self.emit_tagged(
+            frame,
+            marking,
+            #[inline(always)]
+            |frame| {
+                frame.fill(payload..pad, read_payload)?;
+                Ok(H::SEAL.compute(frame.as_chunks().slice(envelope::IP..trailer).parts()))
+            },
+        )
+    }
+
+    /// Does the same but for a `hole` in the frame, which its caller takes straight to where the frame
+    /// is going. `read_payload` fills a slice from an offset in the payload. `carry` gets the hole's
+    /// offset there and the CRC-32 so far, and returns that continued over the hole.
+    ///
+    /// # Panics
+    /// If `frame` is shorter than [`frame_len`](Self::frame_len), or `hole` not within the payload.
+    #[inline(always)]
+    pub fn emit_around<E>(
+        &self,
+        (frame, hole): (&mut [u8], Range<usize>),
+        marking: Marking,
+        mut read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+        carry: impl FnOnce(usize, u32) -> Result<u32, E>,
+    ) -> Result<(), E> {
+        let ((payload, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
+        let (start, end) = (hole.start - self.tag_len(), hole.end - self.tag_len());
+        self.emit_tagged(
+            &mut frame.into(),
+            marking,
+            #[inline(always)]
+            |frame| {
+                let frame = frame.head();
+                read_payload(0, &mut frame[payload..start])?;
+                read_payload(end - payload, &mut frame[end..pad])?;
+                let initial =
+                    carry(start - payload, H::SEAL.after(&frame[envelope::IP..start]).initial)?;
+                Ok(Seal { initial, ..H::SEAL }.compute(std::iter::once(&frame[end..trailer])))
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn tag_len(&self) -> usize {
+        self.tag.map_or(0, |_| Tag::LEN)
+    }
+
+    /// `seal` gets the frame without its tag, with masked headers and padding, and gives the ICRC.
+    #[inline(always)]
+    fn emit_tagged<E>(
+        &self,
+        frame: &mut ChunksMut<'_>,
+        marking: Marking,
+        seal: impl FnOnce(&mut ChunksMut<'_>) -> Result<[u8; ICRC_LEN], E>,
+    ) -> Result<(), E> {
+        self.emit_untagged(&mut frame.skip(self.tag_len()), marking, seal)?;
         if let Some(tag) = self.tag {
             frame.head().copy_within(Tag::LEN..Tag::LEN + Tag::OFFSET, 0);
             frame.write(Tag::OFFSET, &tag.to_bytes());
@@ -171,7 +253,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         &self,
         frame: &mut ChunksMut<'_>,
         marking: Marking,
-        read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
+        seal: impl FnOnce(&mut ChunksMut<'_>) -> Result<[u8; ICRC_LEN], E>,
     ) -> Result<(), E> {
         let Self { envelope, header, payload: (payload, pad), frame_len, ip_id, .. } = *self;
         let (transport, trailer) = (envelope.header_len(), frame_len - ICRC_LEN);
@@ -181,11 +263,10 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         envelope.set_id(head, ip_id);
         header.write(&mut head[transport..payload], trailer - pad);
         let variant = H::SEAL.swap_variant(&mut head[transport..], 0xFF);
-        frame.fill(payload..pad, read_payload)?;
         if pad < trailer {
             frame.write(pad, &[0; 3][..trailer - pad]);
         }
-        let icrc = H::SEAL.compute(frame.as_chunks().slice(envelope::IP..trailer).parts());
+        let icrc = seal(frame)?;
         frame.write(trailer, &icrc);
         H::SEAL.swap_variant(&mut frame.head()[transport..], variant);
         envelope.unmask(frame.head(), frame_len, marking.traffic_class);

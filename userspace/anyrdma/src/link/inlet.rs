@@ -114,12 +114,12 @@ impl Inlet<'_> {
         self.device.handle_run(self.now, run, &mut HostMemory)
     }
 
-    /// Delivers a frame of which nothing has been checked, such as our copy of one in shared memory.
+    /// Delivers a frame that may be anything, such as our copy of one in shared memory.
     #[inline]
-    pub(super) fn unchecked(&mut self, frame: &[u8], egress: &mut impl Egress) {
+    pub(super) fn unsorted(&mut self, frame: &[u8], is_verified: bool, egress: &mut impl Egress) {
         match &Datagram::parse_ethernet(frame.into()) {
             Ok(datagram) if matches!(datagram.destination_port, roce::PORT | wire::ub::PORT) => {
-                self.sort(frame, datagram, has_valid_icrc(datagram), egress)
+                self.sort(frame, datagram, is_verified || has_valid_icrc(datagram), egress)
             }
             _ => self.counters.dropped_malformed += 1,
         }

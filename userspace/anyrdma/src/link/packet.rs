@@ -1,6 +1,8 @@
 //! A packet of either protocol, as a link sees it.
 
-use anyrdma_protocol::memory::Fault;
+use std::ops::Range;
+
+use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use anyrdma_protocol::wire::{self, ChunksMut};
@@ -29,6 +31,18 @@ pub(crate) trait Packet {
         ip_id: u16,
         marking: Marking,
         frame: &mut ChunksMut<'_>,
+    ) -> Result<(), Fault>;
+
+    fn payload(&self) -> &Source<'_>;
+
+    /// See [`wire::Outgoing::emit_around`].
+    fn emit_around(
+        &self,
+        envelope: &Envelope,
+        place: (&mut [u8], Range<usize>),
+        marking: Marking,
+        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
+        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
     ) -> Result<(), Fault>;
 
     fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
@@ -61,6 +75,28 @@ impl Packet for roce::Transmit<'_> {
         )
     }
 
+    #[inline(always)]
+    fn payload(&self) -> &Source<'_> {
+        &self.payload
+    }
+
+    #[inline(always)]
+    fn emit_around(
+        &self,
+        envelope: &Envelope,
+        place: (&mut [u8], Range<usize>),
+        marking: Marking,
+        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
+        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
+    ) -> Result<(), Fault> {
+        wire::roce::Outgoing::new(envelope, &self.header, self.payload.len()).emit_around(
+            place,
+            marking,
+            read_payload,
+            carry,
+        )
+    }
+
     #[inline]
     fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
         Some(self)
@@ -89,5 +125,24 @@ impl Packet for ub::Transmit<'_> {
             .with_tag(self.tag)
             .with_ip_id(ip_id)
             .emit(frame, marking, |part| payload.read(&HostMemory, part))
+    }
+
+    #[inline(always)]
+    fn payload(&self) -> &Source<'_> {
+        &self.payload
+    }
+
+    #[inline(always)]
+    fn emit_around(
+        &self,
+        envelope: &Envelope,
+        place: (&mut [u8], Range<usize>),
+        marking: Marking,
+        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
+        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
+    ) -> Result<(), Fault> {
+        wire::ub::Outgoing::new(envelope, &self.header, self.payload.len())
+            .with_tag(self.tag)
+            .emit_around(place, marking, read_payload, carry)
     }
 }

@@ -12,10 +12,15 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
 
 use anyrdma_protocol::memory::Fault;
+use crc32fast::Hasher;
+
+use super::CRC_BLOCK;
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 /// A packet's payload. `rep movsb` is slow to start, and the CRC that follows must wait for its end.
 const WIDE_COPIES: RangeInclusive<usize> = 257..=2048;
+/// x^1056 and x^992 modulo CRC-32's polynomial, reflected. They move the halves of a lane a block on.
+static FOLD_FACTORS: [[u64; 2]; 2] = [[0x1_E88E_F372, 0x1_4A7F_E880]; 2];
 
 /// What a signal did before we took it, and before that. None is freed, as a handler may be reading.
 struct Displaced {
@@ -75,6 +80,46 @@ global_asm!(
     "    vzeroupper",
     "    xor edx, edx",
     "    ret",
+    // Folds each 128 bytes into the next as it copies them, in vectors of `width` bytes.
+    ".macro anyrdma_folding name, store, v, width, sums:vararg",
+    "anyrdma_label \\name",
+    "    .irp n, \\sums",
+    "    vxorps xmm\\n, xmm\\n, xmm\\n",
+    "    .endr",
+    "    vmovd xmm0, ecx",
+    "    vmovups \\v\\()8, [r8]",
+    "    jmp 7f",
+    "6:  .irp n, \\sums",
+    "    vpclmulqdq \\v\\()9, \\v\\n, \\v\\()8, 0x00",
+    "    vpclmulqdq \\v\\n, \\v\\n, \\v\\()8, 0x11",
+    "    vxorps \\v\\n, \\v\\n, \\v\\()9",
+    "    .endr",
+    "7:  .irp n, \\sums",
+    "    vmovups \\v\\()9, [rsi + \\n * \\width]",
+    "    \\store [rdi + \\n * \\width], \\v\\()9",
+    "    vxorps \\v\\n, \\v\\n, \\v\\()9",
+    "    .endr",
+    "    .irp line, 0, 64",
+    "    prefetcht0 [rsi + {ahead} + \\line]",
+    "    .ifc \\store, vmovups",
+    "    prefetchw [rdi + {ahead} + \\line]",
+    "    .endif",
+    "    .endr",
+    "    add rsi, 128",
+    "    add rdi, 128",
+    "    sub rdx, 128",
+    "    ja 6b",
+    "    .irp n, \\sums",
+    "    vmovups [r9 + \\n * \\width], \\v\\n",
+    "    .endr",
+    "    vzeroupper",
+    "    xor edx, edx",
+    "    ret",
+    ".endm",
+    "anyrdma_folding anyrdma_fold, vmovups, xmm, 16, 0, 1, 2, 3, 4, 5, 6, 7",
+    "anyrdma_folding anyrdma_fold_stream, vmovntps, xmm, 16, 0, 1, 2, 3, 4, 5, 6, 7",
+    "anyrdma_folding anyrdma_fold_wide, vmovups, ymm, 32, 0, 1, 2, 3",
+    "anyrdma_folding anyrdma_fold_wide_stream, vmovntps, ymm, 32, 0, 1, 2, 3",
     "anyrdma_label anyrdma_stream",
     "5:  .irp offset, 0, 16, 32, 48",
     "    movups xmm0, xmmword ptr [rsi + \\offset]",
@@ -112,6 +157,7 @@ global_asm!(
     "    mov edx, 1",
     "    ret",
     ".popsection",
+    ahead = const 1024,
 );
 
 unsafe extern "C" {
@@ -126,6 +172,23 @@ unsafe extern "C" {
     fn anyrdma_faulted() -> Outcome;
 }
 
+macro_rules! folds {
+    ($($name:ident)*) => {
+        unsafe extern "C" {$(
+            fn $name(
+                to: *mut u8,
+                from: *const u8,
+                len: usize,
+                register: u32,
+                factors: &[[u64; 2]; 2],
+                folded: *mut [u8; CRC_BLOCK],
+            ) -> Outcome;
+        )*}
+    };
+}
+
+folds!(anyrdma_fold anyrdma_fold_stream anyrdma_fold_wide anyrdma_fold_wide_stream);
+
 impl Outcome {
     #[inline]
     fn result(self) -> Result<u64, Fault> {
@@ -135,10 +198,43 @@ impl Outcome {
 
 #[inline]
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
-    let is_wide = WIDE_COPIES.contains(&len) && is_x86_feature_detected!("avx2");
+    let is_wide = (WIDE_COPIES.contains(&len)
+        || (len > 2048 && !is_x86_feature_detected!("ermsb")))
+        && is_x86_feature_detected!("avx2");
     let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
     unsafe { copy(to, from, len) }.result().map(drop)
+}
+
+#[inline]
+pub(crate) fn can_copy_with_crc() -> bool {
+    is_x86_feature_detected!("avx") && is_x86_feature_detected!("pclmulqdq")
+}
+
+/// Copies one or more whole blocks, and returns `crc` continued over the bytes that it has stored.
+/// The multiplier then works while the copy waits for its cache lines.
+#[inline]
+pub(super) unsafe fn copy_with_crc(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    crc: u32,
+    streams: bool,
+) -> Result<u32, Fault> {
+    assert!(can_copy_with_crc() && len > 0 && len.is_multiple_of(CRC_BLOCK));
+    let fold = match (is_x86_feature_detected!("vpclmulqdq"), streams) {
+        (false, false) => anyrdma_fold,
+        (false, true) => anyrdma_fold_stream,
+        (true, false) => anyrdma_fold_wide,
+        (true, true) => anyrdma_fold_wide_stream,
+    };
+    let mut folded = [0; CRC_BLOCK];
+    // SAFETY: see `copy`. The CPU has the instructions.
+    unsafe { fold(to, from, len, !crc, &FOLD_FACTORS, &mut folded) }.result()?;
+    // It has the remainder of all that came before it, so the CRC starts from a register of zeros.
+    let mut hasher = Hasher::new_with_initial(u32::MAX);
+    hasher.update(&folded);
+    Ok(hasher.finalize())
 }
 
 /// Copies one or more whole cache lines past the caches. Only [`end_streams`] orders them.

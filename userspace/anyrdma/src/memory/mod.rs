@@ -11,8 +11,11 @@ use std::ptr;
 
 use anyrdma_protocol::memory::{Atomic, Fault, Memory};
 
-pub(crate) use guarded::catch_faults;
+pub(crate) use guarded::{can_copy_with_crc, catch_faults};
 pub(crate) use shared::SharedMemory;
+
+/// A copy that takes a CRC on its way moves a multiple of this.
+pub(crate) const CRC_BLOCK: usize = 128;
 
 /// This process's memory.
 ///

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use anyrdma_protocol::memory::Fault;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use super::guarded;
+use super::{guarded, pointer};
 
 /// An access that faults reads as 0 or changes nothing, and is [remembered](Self::has_faulted).
 pub(crate) struct SharedMemory {
@@ -98,6 +98,29 @@ impl SharedMemory {
         self.note(unsafe {
             guarded::copy(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len())
         })
+    }
+
+    /// Reads whole [blocks](super::CRC_BLOCK), and returns `crc` continued over them.
+    #[inline]
+    pub(crate) fn read_with_crc(&self, offset: usize, out: &mut [u8], crc: u32) -> u32 {
+        let from = self.at(offset, out.len());
+        // SAFETY: see `read`.
+        self.note(unsafe { guarded::copy_with_crc(out.as_mut_ptr(), from, out.len(), crc, false) })
+    }
+
+    /// The same the other way, from registered memory, and perhaps as a [stream](Self::stream).
+    /// A fault may be on either side, and so is not remembered.
+    #[inline]
+    pub(crate) fn write_with_crc(
+        &self,
+        offset: usize,
+        (address, len): (u64, usize),
+        crc: u32,
+        streams: bool,
+    ) -> Result<u32, Fault> {
+        assert!(offset.is_multiple_of(64));
+        // SAFETY: see `stream` and `HostMemory`.
+        unsafe { guarded::copy_with_crc(self.at(offset, len), pointer(address), len, crc, streams) }
     }
 
     /// Writes whole cache lines past the caches. Later stores may show first, until

@@ -12,6 +12,21 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
     Ok(())
 }
 
+#[inline]
+pub(crate) fn can_copy_with_crc() -> bool {
+    false
+}
+
+pub(super) unsafe fn copy_with_crc(
+    _: *mut u8,
+    _: *const u8,
+    _: usize,
+    _: u32,
+    _: bool,
+) -> Result<u32, Fault> {
+    Err(Fault)
+}
+
 pub(super) use self::copy as stream;
 
 #[inline]

@@ -29,7 +29,7 @@ use crate::Config;
 use crate::capture::Capture;
 use attention::{Attention, change_senders};
 use layout::{Field, SEATS, Seat};
-use ring::{Reader, Record};
+use ring::{Frame, Reader, Record};
 use writers::{Writers, Writing};
 
 pub(crate) use file::{stay_out, unnamed, usual_path};
@@ -129,8 +129,8 @@ impl ShmLink {
         while count < RECEIVE_BATCH {
             match reader.pop(memory, &mut self.record) {
                 Ok(None) => break,
-                Ok(Some(frame)) => {
-                    inlet.unchecked(frame, writing);
+                Ok(Some(Frame { bytes: frame, is_verified })) => {
+                    inlet.unsorted(frame, is_verified, writing);
                     bytes += frame.len();
                     let has_had_enough = bytes >= self.member.layout.ring_size() / 4;
                     count = if has_had_enough { RECEIVE_BATCH } else { count + 1 };

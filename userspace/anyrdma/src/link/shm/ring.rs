@@ -4,11 +4,16 @@
 //! moved past it, so a writer that dies halfway leaves nothing behind. Every offset is taken modulo
 //! the ring's size, so no value in the memory can lead outside the ring.
 
+use std::ops::Range;
+
+use anyrdma_protocol::wire::check_icrc_while;
+use anyrdma_protocol::wire::roce::Mtu;
+
 use super::layout::Ring;
 use super::stores::{Stores, Way};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
-use crate::memory::SharedMemory;
+use crate::memory::{CRC_BLOCK, SharedMemory, can_copy_with_crc};
 
 /// A record is its frame's length in one word, and then the frame.
 pub(super) const PREFIX: usize = 8;
@@ -17,6 +22,12 @@ const ALIGNMENT: usize = 64;
 const MAX_RECORD: usize = record_len(MAX_FRAME);
 /// A ring with less free space is full. Messages of connection management still fit then.
 pub(super) const HEADROOM: usize = MAX_RECORD + 2048;
+/// From this length on, bytes get their CRC while they are copied.
+pub(super) const BULK: usize = 1024;
+/// The lines of a record that hold all of its headers.
+const HEADERS: usize = (PREFIX + MAX_FRAME - Mtu::MAX.bytes() as usize).next_multiple_of(ALIGNMENT);
+/// The most that follows a payload: padding and the ICRC.
+const TRAILER: usize = 3 + 4;
 
 pub(super) const fn record_len(frame_len: usize) -> usize {
     (PREFIX + frame_len).next_multiple_of(ALIGNMENT)
@@ -48,6 +59,16 @@ impl Ring {
 
 fn aligned(position: u64) -> u64 {
     position & !(ALIGNMENT as u64 - 1)
+}
+
+/// Whole blocks from the middle of a frame's payload.
+pub(super) struct Hole {
+    /// In the frame.
+    pub(super) range: Range<usize>,
+    /// In the memory.
+    pub(super) offset: usize,
+    /// Whether they should go past the caches.
+    pub(super) streams: bool,
 }
 
 pub(super) struct Writer {
@@ -123,6 +144,41 @@ impl Writer {
         self.head = self.head.wrapping_add(bytes.len() as u64);
     }
 
+    /// The same for a frame with at least [`BULK`] bytes of payload. `build` writes it, but for a hole
+    /// that it fills in the memory itself.
+    ///
+    /// Returns whether that has worked. It cannot at the end of the ring.
+    #[inline(always)]
+    pub(super) fn push_around(
+        &mut self,
+        memory: &SharedMemory,
+        record: &mut Record,
+        len: usize,
+        build: impl FnOnce(&mut [u8], Hole) -> bool,
+    ) -> bool {
+        let (offset, room) = self.ring.locate(self.head, record_len(len));
+        if room < record_len(len) {
+            return false;
+        }
+        let way = self.stores.choose(room);
+        let (streams, started) = (way == Way::Streamed, (way == Way::Timed).then(now));
+        let end = HEADERS + (PREFIX + len - TRAILER - HEADERS) / CRC_BLOCK * CRC_BLOCK;
+        let hole =
+            Hole { range: HEADERS - PREFIX..end - PREFIX, offset: offset + HEADERS, streams };
+        self.has_streamed |= streams;
+        if !build(record.frame(len), hole) {
+            memory.end_streams();
+            return false;
+        }
+        record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
+        let write = if streams { SharedMemory::stream } else { SharedMemory::write };
+        write(memory, offset, &record.0[..HEADERS]);
+        write(memory, offset + end, &record.0[end..room]);
+        started.into_iter().for_each(|started| self.stores.note(room, now() - started));
+        self.head = self.head.wrapping_add(room as u64);
+        true
+    }
+
     /// A long record is mostly followed by its like, whose cache lines can come back from the reader
     /// while that is being built.
     fn claim_next(&self, memory: &SharedMemory, len: usize) {
@@ -150,6 +206,14 @@ impl Writer {
 /// The ring held something that no writer of ours leaves. The reader has skipped all of it.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Damage;
+
+/// Our copy of a frame.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Frame<'a> {
+    pub(super) bytes: &'a [u8],
+    /// Whether its ICRC has been checked on the way, and holds.
+    pub(super) is_verified: bool,
+}
 
 pub(super) struct Reader {
     ring: Ring,
@@ -185,7 +249,7 @@ impl Reader {
         &mut self,
         memory: &SharedMemory,
         record: &'a mut Record,
-    ) -> Result<Option<&'a [u8]>, Damage> {
+    ) -> Result<Option<Frame<'a>>, Damage> {
         let waiting = self.head.wrapping_sub(self.tail);
         if waiting == 0 {
             return Ok(None);
@@ -199,14 +263,19 @@ impl Reader {
             self.tail = self.head;
             return Err(Damage);
         }
-        let bytes = &mut record.0[..record_len(len as usize)];
-        let (offset, first) = self.ring.locate(start, bytes.len());
-        memory.read(offset, &mut bytes[..first]);
-        if first < bytes.len() {
-            memory.read(self.ring.bytes, &mut bytes[first..]);
+        let len = len as usize;
+        let (offset, first) = self.ring.locate(start, record_len(len));
+        self.tail = start.wrapping_add(record_len(len) as u64);
+        let mut is_verified = false;
+        if len >= BULK && first == record_len(len) && can_copy_with_crc() {
+            is_verified = read_and_verify(memory, offset + PREFIX, record.frame(len));
+        } else {
+            memory.read(offset, &mut record.0[..first]);
+            if first < record_len(len) {
+                memory.read(self.ring.bytes, &mut record.0[first..record_len(len)]);
+            }
         }
-        self.tail = start.wrapping_add(bytes.len() as u64);
-        Ok(Some(record.frame(len as usize)))
+        Ok(Some(Frame { bytes: record.frame(len), is_verified }))
     }
 
     /// Gives the room of all that has been taken back to the writer.
@@ -214,6 +283,19 @@ impl Reader {
     pub(super) fn release(&self, memory: &SharedMemory) {
         memory.store(self.ring.tail, self.tail);
     }
+}
+
+/// Copies out a long frame, and returns whether the copy is known to have the right ICRC.
+#[inline(never)]
+fn read_and_verify(memory: &SharedMemory, offset: usize, frame: &mut [u8]) -> bool {
+    let blocks = (frame.len() - (HEADERS - PREFIX)) / CRC_BLOCK * CRC_BLOCK;
+    let head = frame.len() - blocks;
+    memory.read(offset, &mut frame[..head]);
+    check_icrc_while(frame, blocks, |rest, crc| memory.read_with_crc(offset + head, rest, crc))
+        .unwrap_or_else(|| {
+            memory.read(offset + head, &mut frame[head..]);
+            false
+        })
 }
 
 #[cfg(test)]
@@ -263,7 +345,7 @@ mod tests {
             let mut record = Record::new();
             let frame = self.reader.pop(&self.memory, &mut record);
             self.reader.release(&self.memory);
-            frame.map(|frame| frame.map(<[u8]>::to_vec))
+            frame.map(|frame| frame.map(|frame| frame.bytes.to_vec()))
         }
     }
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 const LONG: usize = 2048;
 /// One long record in this many is timed.
 const SAMPLE_EVERY: u32 = 8;
-/// Main memory takes a KiB in less.
-const SLOW_KIB: Duration = Duration::from_nanos(200);
+/// A KiB gets its CRC and goes to main memory in less.
+const SLOW_KIB: Duration = Duration::from_nanos(160);
 /// The lead of slow samples over quick ones that starts streaming. A few may just be interrupted.
 const PROOF: u32 = 8;
 /// The records to stream before ordinary stores get another try.

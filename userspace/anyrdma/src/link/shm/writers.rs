@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{Fault, Memory};
 use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 
 use super::attention::Attention;
 use super::layout::{Ring, SEATS, Seat};
-use super::ring::{Record, Writer};
+use super::ring::{BULK, Hole, Record, Writer};
 use super::{Member, SOURCE_PORT};
 use crate::capture::Capture;
 use crate::link::{Egress, Outline, Packet};
-use crate::memory::SharedMemory;
+use crate::memory::{HostMemory, SharedMemory, can_copy_with_crc};
 
 /// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
 const STALL_TIMEOUT: Duration = Duration::from_millis(100);
@@ -87,21 +87,65 @@ impl Writing<'_> {
     /// Moves the frame that has been built into the ring, or counts why not.
     #[inline]
     fn push(&mut self, slot: u8, len: usize) {
+        self.push_by(slot, len, |writer, memory, record| {
+            writer.push(memory, record, len);
+            true
+        });
+    }
+
+    /// Takes a long payload from its memory straight into the ring. Returns whether the packet is
+    /// dealt with. If not, the usual way will also find whose fault that was.
+    #[inline(never)]
+    fn push_bulk(&mut self, envelope: &Envelope, packet: &impl Packet) -> bool {
+        let Some(address) = packet.payload().host_address() else { return false };
+        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
+        let marking = Marking { source_port: SOURCE_PORT, traffic_class };
+        let read = |offset, part: &mut [u8]| HostMemory.read(address + offset as u64, part);
+        self.push_by(slot, frame_len, |writer, memory, record| {
+            writer.push_around(
+                memory,
+                record,
+                frame_len,
+                |frame, Hole { range, offset, streams }| {
+                    let len = range.len();
+                    let carry = |skipped, crc| {
+                        memory.write_with_crc(offset, (address + skipped as u64, len), crc, streams)
+                    };
+                    packet.emit_around(envelope, (frame, range), marking, read, carry).is_ok()
+                },
+            )
+        })
+    }
+
+    /// Has `push` add a frame of `len` bytes, or counts why not. Returns false if that does.
+    #[inline(always)]
+    fn push_by(
+        &mut self,
+        slot: u8,
+        len: usize,
+        push: impl FnOnce(&mut Writer, &SharedMemory, &mut Record) -> bool,
+    ) -> bool {
         let Writers { rings, record, unpublished, full, stalled, no_peer } = self.writers;
         let Member { memory, layout, seat: ours, .. } = self.member;
-        let Some(seat) = self.member.occupied(slot) else { return *no_peer += 1 };
+        let Some(seat) = self.member.occupied(slot) else {
+            *no_peer += 1;
+            return true;
+        };
         let outbound = &mut rings[seat.index()];
         if outbound.is_none() {
             *outbound = Outbound::open(memory, layout.ring(*ours, seat));
         }
         let Some(Outbound { writer, full_since, is_stalled }) = outbound else {
-            return *stalled += 1;
+            *stalled += 1;
+            return true;
         };
         if writer.has_room() || writer.look_for_room(memory) {
             (*full_since, *is_stalled) = (None, false);
         }
         if writer.fits(len) {
-            writer.push(memory, record, len);
+            if !push(writer, memory, record) {
+                return false;
+            }
             // The first of a batch may be alone, and then need not wait for the sender's bookkeeping.
             if *unpublished & seat.bit() == 0 {
                 writer.publish(memory);
@@ -116,6 +160,7 @@ impl Writing<'_> {
         if writer.unpublished() >= PUBLISH_EVERY {
             self.publish(seat);
         }
+        true
     }
 
     #[inline]
@@ -161,6 +206,11 @@ impl Egress for Writing<'_> {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
+        // A capture needs whole frames.
+        let is_bulk = packet.payload().len() >= BULK && can_copy_with_crc() && !capture.is_on();
+        if is_bulk && self.push_bulk(envelope, packet) {
+            return Ok(());
+        }
         let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
         let mut frame = ChunksMut::from(self.writers.record.frame(frame_len));
         let marking = Marking { source_port: SOURCE_PORT, traffic_class };

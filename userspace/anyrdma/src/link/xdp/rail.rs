@@ -45,7 +45,9 @@ impl Rail {
                 *inlet.unflushed |= 1 << inlet.link;
             }
             // Connection management comes in a single buffer.
-            None if frame.head().len() == frame.len() => inlet.unchecked(frame.head(), egress),
+            None if frame.head().len() == frame.len() => {
+                inlet.unsorted(frame.head(), false, egress)
+            }
             None => inlet.frame(frame, is_verified, egress),
         };
         receivers.iter_mut().map(|receiver| receiver.receive(&mut sort)).sum()
