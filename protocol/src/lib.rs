@@ -9,6 +9,7 @@
 
 pub mod congestion;
 pub mod delivery;
+mod index;
 pub mod memory;
 pub mod meter;
 pub mod multipath;

@@ -5,6 +5,7 @@ use slab::Slab;
 
 use super::windows::{self, Window};
 use super::{Access, DomainId, Key, Segment, Span};
+use crate::index::Index;
 
 /// The most regions on one device, and also the most windows.
 pub const MAX_REGIONS: usize = 1 << 20;
@@ -81,7 +82,7 @@ enum State {
 #[derive(Debug, Default)]
 pub struct Regions {
     regions: Slab<Region>,
-    by_key: FxHashMap<Key, usize>,
+    by_key: Index<Key, usize>,
     /// By [`windows::number`].
     pub(super) windows: FxHashMap<u32, Window>,
     released: Vec<Registration>,
@@ -114,12 +115,12 @@ impl Regions {
     }
 
     pub(super) fn has_key(&self, key: Key) -> bool {
-        self.by_key.contains_key(&key)
+        self.by_key.contains(key)
     }
 
     /// Gives a key a new meaning. Posted work survives a change of rights, and no other.
     pub(crate) fn replace(&mut self, key: Key, new: Registration) -> Result<(), Denied> {
-        let index = *self.by_key.get(&key).ok_or(Denied::Key)?;
+        let index = self.by_key.get(key).ok_or(Denied::Key)?;
         let Region { registration: old, state, windows, .. } = &mut self.regions[index];
         if *state != State::Open {
             return Err(Denied::Key);
@@ -150,7 +151,7 @@ impl Regions {
     }
 
     fn close(&mut self, key: Key, state: State) {
-        if let Some(&index) = self.by_key.get(&key) {
+        if let Some(index) = self.by_key.get(key) {
             let region = &mut self.regions[index];
             let was_open = region.state == State::Open;
             self.open_to_peers -=
@@ -172,8 +173,8 @@ impl Regions {
     fn remove(&mut self, index: usize) {
         let region = self.regions.remove(index);
         // The key may have passed to a replacement.
-        if self.by_key.get(&region.key) == Some(&index) {
-            self.by_key.remove(&region.key);
+        if self.by_key.get(region.key) == Some(index) {
+            self.by_key.remove(region.key);
         }
         if region.state == State::Retiring {
             self.released.push(region.registration);
@@ -195,18 +196,18 @@ impl Regions {
 
     /// Whether unfinished work names the region.
     pub fn is_pinned(&self, key: Key) -> bool {
-        let index = self.by_key.get(&key);
-        index.is_some_and(|&index| self.regions[index].pins > 0)
+        let index = self.by_key.get(key);
+        index.is_some_and(|index| self.regions[index].pins > 0)
     }
 
     pub(crate) fn has_windows(&self, key: Key) -> bool {
-        self.by_key.get(&key).is_some_and(|&index| self.regions[index].windows > 0)
+        self.by_key.get(key).is_some_and(|index| self.regions[index].windows > 0)
     }
 
     /// The open region that `key` names in `domain`, with its index.
     #[inline(always)]
     pub(super) fn find(&self, domain: DomainId, key: Key) -> Result<(u32, &Region), Denied> {
-        let index = *self.by_key.get(&key).ok_or(Denied::Key)?;
+        let index = self.by_key.get(key).ok_or(Denied::Key)?;
         let region = &self.regions[index];
         let is_reachable = region.registration.domain == domain && region.state == State::Open;
         if is_reachable { Ok((index as u32, region)) } else { Err(Denied::Key) }

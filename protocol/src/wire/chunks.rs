@@ -66,6 +66,12 @@ impl<'a> Chunks<'a> {
         self.0.iter().copied().filter(|part| !part.is_empty())
     }
 
+    /// Those after the first.
+    #[inline]
+    pub(super) fn later_parts(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.0[1..].iter().copied().filter(|part| !part.is_empty())
+    }
+
     /// The bytes, copied into one buffer.
     pub fn to_vec(&self) -> Vec<u8> {
         self.0.concat()

@@ -24,6 +24,20 @@ impl Effect {
         Self(effects)
     }
 
+    /// What to change in the initial value instead, for the byte that follows this many others. So
+    /// it is the same for any length.
+    pub(super) const fn after(bytes: usize) -> Self {
+        let (mut effects, mut byte) = ([0; 256], 0);
+        while byte < 256 {
+            let (mut effect, mut bits) = (byte as u32, 8 * bytes);
+            while bits > 0 {
+                (effect, bits) = ((effect << 1) ^ (INVERSE_X * (effect >> 31)), bits - 1);
+            }
+            (effects[byte], byte) = (effect, byte + 1);
+        }
+        Self(effects)
+    }
+
     /// That of a field with these `bytes`.
     #[inline]
     pub(super) fn of<const N: usize>(places: &[Self; N], bytes: [u8; N]) -> u32 {

@@ -14,18 +14,13 @@ pub(super) const IPV4_END: usize = IP + Ipv4Header::MIN_LEN + UdpHeader::LEN;
 const IPV6_END: usize = IP + Ipv6Header::LEN + UdpHeader::LEN;
 const HOP_LIMIT: u8 = 64;
 
-/// Sets to ones the fields of an IP and a UDP header that the ICRC does not cover.
-#[inline]
-pub(super) fn mask(headers: &mut [u8]) {
-    if headers.len() == IPV4_END - IP {
-        // Type of service, time to live, and both checksums.
-        [1, 8, 10, 11, 26, 27].into_iter().for_each(|offset| headers[offset] = 0xFF);
-    } else {
-        // Traffic class, flow label, hop limit and UDP checksum.
-        headers[0] |= 0x0F;
-        [1, 2, 3, 7, 46, 47].into_iter().for_each(|offset| headers[offset] = 0xFF);
-    }
-}
+/// The bits of an IP and a UDP header that the ICRC counts as ones, by the offset of their byte.
+/// For IPv4 they are the type of service, the time to live and both checksums.
+pub(super) const IPV4_VARIANT: [(usize, u8); 6] =
+    [(1, 0xFF), (8, 0xFF), (10, 0xFF), (11, 0xFF), (26, 0xFF), (27, 0xFF)];
+/// The traffic class, the flow label, the hop limit and the UDP checksum.
+pub(super) const IPV6_VARIANT: [(usize, u8); 7] =
+    [(0, 0x0F), (1, 0xFF), (2, 0xFF), (3, 0xFF), (7, 0xFF), (46, 0xFF), (47, 0xFF)];
 
 /// The fields of the outer headers that may differ between packets to one peer.
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +76,8 @@ impl Envelope {
         };
         let ethernet = Ethernet2Header { source: from.0, destination: to.0, ether_type };
         masked[..IP].copy_from_slice(&ethernet.to_bytes());
-        mask(&mut masked[IP..if ipv4_sum.is_some() { IPV4_END } else { IPV6_END }]);
+        let variant: &[_] = if ipv4_sum.is_some() { &IPV4_VARIANT } else { &IPV6_VARIANT };
+        variant.iter().for_each(|&(offset, bits)| masked[IP + offset] |= bits);
         Some(Self { masked, ipv4_sum, addresses: (from.1, to.1) })
     }
 
@@ -89,6 +85,11 @@ impl Envelope {
     #[inline]
     pub fn addresses(&self) -> (IpAddr, IpAddr) {
         self.addresses
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_to(&self, ip: &IpAddr) -> bool {
+        self.addresses.1 == *ip
     }
 
     /// The recipient's MAC address.

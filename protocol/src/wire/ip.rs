@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use etherparse::{
-    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice,
-    SingleVlanHeader, SingleVlanHeaderSlice, UdpHeader, UdpHeaderSlice,
+    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpNumber, Ipv4Header, Ipv4HeaderSlice,
+    Ipv6HeaderSlice, SingleVlanHeader, SingleVlanHeaderSlice, UdpHeader, UdpHeaderSlice,
 };
 
 pub use super::envelope::{Envelope, Marking};
+use super::envelope::{IP, IPV4_END};
 use super::{Chunks, Malformed};
 
 /// The ECN bits of a packet whose sender understands congestion marks.
@@ -64,6 +65,8 @@ pub struct Datagram<'a> {
     pub payload: Chunks<'a>,
     /// The tag that came before the IP header.
     pub tag: Option<Tag>,
+    /// As much of the IP packet as is in the first buffer.
+    pub(super) start: &'a [u8],
     damage: Option<Malformed>,
 }
 
@@ -73,6 +76,33 @@ impl<'a> Datagram<'a> {
     pub fn parse_ethernet(frame: Chunks<'a>) -> Result<Self, Malformed> {
         let ethernet = Ethernet2HeaderSlice::from_slice(frame.head()).map_err(truncated)?;
         Self::parse(ethernet.ether_type().0, frame, Ethernet2Header::LEN)
+    }
+
+    /// The same for the usual frame alone: with IPv4, no tag, and not a byte more or less than it
+    /// announces. Every offset is then a constant, also in the code that follows.
+    #[inline(always)]
+    pub fn parse_usual(frame: &'a [u8]) -> Option<Self> {
+        let (headers, payload) = frame.split_first_chunk::<IPV4_END>()?;
+        let (ip_header, udp_header) = headers[IP..].split_at(Ipv4Header::MIN_LEN);
+        let ip = Ipv4HeaderSlice::from_slice(ip_header).ok()?;
+        let udp = UdpHeaderSlice::from_slice(udp_header).ok()?;
+        let is_usual = headers[..IP].ends_with(&EtherType::IPV4.0.to_be_bytes())
+            && is_plain_udp(&ip)
+            && usize::from(ip.total_len()) == frame.len() - IP
+            && usize::from(udp.length()) == UdpHeader::LEN + payload.len();
+        is_usual.then(|| Self {
+            source: ip.source_addr().into(),
+            destination: ip.destination_addr().into(),
+            source_port: udp.source_port(),
+            destination_port: udp.destination_port(),
+            traffic_class: ip_header[1],
+            ip_header,
+            udp_header,
+            payload: payload.into(),
+            tag: None,
+            start: &frame[IP..],
+            damage: None,
+        })
     }
 
     /// Parses what follows a link-layer header of `offset` bytes that named `ether_type`.
@@ -91,7 +121,7 @@ impl<'a> Datagram<'a> {
         let (ip_header, source, destination, traffic_class, ip_payload_len) = match ether_type {
             EtherType::IPV4 => {
                 let ip = Ipv4HeaderSlice::from_slice(from(offset)?).map_err(truncated)?;
-                if ip.protocol() != IpNumber::UDP || ip.ihl() != 5 || ip.is_fragmenting_payload() {
+                if !is_plain_udp(&ip) {
                     return Err(Malformed::NotUdp);
                 }
                 let (from, to) = (ip.source_addr().into(), ip.destination_addr().into());
@@ -108,6 +138,7 @@ impl<'a> Datagram<'a> {
             }
             _ => return Self::parse_tagged(ether_type.0, frame, offset),
         };
+        let start = from(offset)?;
         offset += ip_header.len();
         let udp = UdpHeaderSlice::from_slice(from(offset)?).map_err(truncated)?;
         let end = offset + usize::from(udp.length());
@@ -126,6 +157,7 @@ impl<'a> Datagram<'a> {
             udp_header: udp.slice(),
             payload: frame.slice(offset + UdpHeader::LEN..end),
             tag: None,
+            start: &start[..start.len().min(ip_header.len() + usize::from(udp.length()))],
             damage,
         })
     }
@@ -156,6 +188,11 @@ impl<'a> Datagram<'a> {
     pub fn check_length(&self) -> Result<(), Malformed> {
         self.damage.map_or(Ok(()), Err)
     }
+}
+
+#[inline(always)]
+fn is_plain_udp(ip: &Ipv4HeaderSlice<'_>) -> bool {
+    ip.protocol() == IpNumber::UDP && ip.ihl() == 5 && !ip.is_fragmenting_payload()
 }
 
 fn truncated<E>(_: E) -> Malformed {

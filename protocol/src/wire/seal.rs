@@ -3,15 +3,26 @@
 use std::ops::Range;
 
 use crc32fast::Hasher;
+use etherparse::{EtherType, Ipv4Header, Ipv6Header, UdpHeader};
 
+use super::crc::Effect;
+use super::envelope::{IP, IPV4_VARIANT, IPV6_VARIANT};
 use super::ip::{Datagram, Envelope, Marking, Tag};
-use super::{Chunks, ChunksMut, envelope, roce, ub};
+use super::{ChunksMut, roce, ub};
 
 pub(super) const ICRC_LEN: usize = 4;
 /// Both protocols' first header is at least this long.
 const TRANSPORT_START: usize = 12;
 /// The CRC of any bytes that end in their own.
 const RESIDUE: u32 = 0x2144_DF1C;
+
+static IPV4_EFFECTS: [Effect; 6] = effects_of(IPV4_VARIANT);
+static IPV6_EFFECTS: [Effect; 7] = effects_of(IPV6_VARIANT);
+/// For the BTH's variant byte, behind each version of IP.
+static BTH_EFFECTS: [[Effect; 1]; 2] = [
+    [Effect::after(Ipv4Header::MIN_LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE)],
+    [Effect::after(Ipv6Header::LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE)],
+];
 
 /// What tells one protocol's ICRC from the other's.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +54,7 @@ impl Seal {
         Self { initial: u32::from_le_bytes(self.compute(std::iter::once(headers))), ..self }
     }
 
-    /// The same for headers that differ from those by this [effect](super::crc::Effect).
+    /// The same for headers that differ from those by this [effect](Effect).
     #[inline]
     pub(super) fn changed_by(self, effect: u32) -> Self {
         Self { initial: self.initial ^ effect, ..self }
@@ -59,68 +70,76 @@ impl Seal {
     /// Whether the datagram is whole and ends in the right ICRC.
     #[inline(always)]
     pub(super) fn holds(self, datagram: &Datagram<'_>) -> bool {
-        self.before_last(datagram, 0) == Some(RESIDUE)
+        let Datagram { ip_header, payload, start, .. } = datagram;
+        if datagram.check_length().is_err()
+            || payload.head().len() < TRANSPORT_START
+            || payload.len() < TRANSPORT_START + ICRC_LEN
+        {
+            return false;
+        }
+        let mut crc = Hasher::new_with_initial(self.for_unmasked(start, ip_header.len()));
+        crc.update(start);
+        payload.later_parts().for_each(|part| crc.update(part));
+        crc.finalize() == RESIDUE
     }
 
-    /// The CRC of a whole datagram, ICRC included, without its last `unread` bytes.
+    /// The initial value that gives an IP packet, just as it is, the CRC of its masked self. A masked
+    /// copy of its headers would cost a stall and a CRC of its own.
     #[inline(always)]
-    fn before_last(self, datagram: &Datagram<'_>, unread: usize) -> Option<u32> {
-        let (packet, len) = (datagram.payload, datagram.payload.len());
-        let start = packet.head().first_chunk::<TRANSPORT_START>()?;
-        if datagram.check_length().is_err() || len < TRANSPORT_START + ICRC_LEN.max(unread) {
-            return None;
-        }
-        let mut crc = Hasher::new_with_initial(self.initial);
-        match datagram.ip_header.len() {
-            20 => crc.update(&self.masked::<{ 20 + 8 + TRANSPORT_START }>(datagram, start)),
-            _ => crc.update(&self.masked::<{ 40 + 8 + TRANSPORT_START }>(datagram, start)),
-        }
-        packet.slice(TRANSPORT_START..len - unread).parts().for_each(|part| crc.update(part));
-        Some(crc.finalize())
-    }
-
-    /// A packet's first `LEN` bytes, which end with `start`, as its ICRC counts them.
-    #[inline(always)]
-    fn masked<const LEN: usize>(
-        self,
-        datagram: &Datagram<'_>,
-        start: &[u8; TRANSPORT_START],
-    ) -> [u8; LEN] {
-        let mut headers = [0; LEN];
-        let (outer, transport) = headers.split_at_mut(LEN - TRANSPORT_START);
-        let (ip, udp) = outer.split_at_mut(outer.len() - 8);
-        ip.copy_from_slice(datagram.ip_header);
-        udp.copy_from_slice(datagram.udp_header);
-        envelope::mask(outer);
-        transport.copy_from_slice(start);
-        self.swap_variant(transport, 0xFF);
-        headers
+    fn for_unmasked(self, packet: &[u8], ip_len: usize) -> u32 {
+        let masking = |(offset, bits): (usize, u8)| !packet[offset] & bits;
+        let (outer, transport) = match ip_len {
+            Ipv4Header::MIN_LEN => {
+                (Effect::of(&IPV4_EFFECTS, IPV4_VARIANT.map(masking)), &BTH_EFFECTS[0])
+            }
+            _ => (Effect::of(&IPV6_EFFECTS, IPV6_VARIANT.map(masking)), &BTH_EFFECTS[1]),
+        };
+        let variant = self.variant.map(|offset| masking((ip_len + UdpHeader::LEN + offset, 0xFF)));
+        self.initial ^ outer ^ variant.map_or(0, |byte| Effect::of(transport, [byte]))
     }
 }
 
-/// Checks the ICRC of an Ethernet frame of either protocol, whose last `unread` bytes are yet to be
-/// fetched. `fetch` gets their place and the CRC-32 so far, and returns that continued over them.
+const fn effects_of<const N: usize>(places: [(usize, u8); N]) -> [Effect; N] {
+    let (mut effects, mut nth) = ([const { Effect::after(0) }; N], 0);
+    while nth < N {
+        (effects[nth], nth) = (Effect::after(places[nth].0), nth + 1);
+    }
+    effects
+}
+
+/// Checks the ICRC of an Ethernet frame of either protocol while most of it is yet to be fetched.
+/// Its headers must be there, and all before `start`. `fetch` gets the place of the rest and the
+/// CRC-32 so far, and returns that continued over the rest.
 ///
-/// It is not called, and this gives `None`, unless those bytes end a whole datagram, and all that
-/// its ICRC masks comes before them.
+/// It is not called, and this gives `None`, unless the frame has no tag and nothing after its datagram.
 #[inline]
 pub fn check_icrc_while(
     frame: &mut [u8],
-    unread: usize,
+    start: usize,
     fetch: impl FnOnce(&mut [u8], u32) -> u32,
 ) -> Option<bool> {
-    let datagram = &Datagram::parse_ethernet(Chunks::from(&*frame)).ok()?;
-    let seal = if datagram.destination_port == roce::PORT { Seal::ROCE } else { Seal::UB };
-    let is_at_end = datagram.payload.head().as_ptr_range().end == frame.as_ptr_range().end;
-    let crc = seal.before_last(datagram, unread).filter(|_| is_at_end)?;
-    let read = frame.len() - unread;
-    Some(fetch(&mut frame[read..], crc) == RESIDUE)
+    let field = |offset: usize| frame.get(offset..)?.first_chunk().copied().map(u16::from_be_bytes);
+    let ip_len = match EtherType(field(IP - 2)?) {
+        EtherType::IPV4 => Ipv4Header::MIN_LEN,
+        EtherType::IPV6 => Ipv6Header::LEN,
+        _ => return None,
+    };
+    let (port, len) = (field(IP + ip_len + 2)?, usize::from(field(IP + ip_len + 4)?));
+    if IP + ip_len + len != frame.len() || len < UdpHeader::LEN + TRANSPORT_START + ICRC_LEN {
+        return None;
+    }
+    let seal = if port == roce::PORT { Seal::ROCE } else { Seal::UB };
+    let mut crc = Hasher::new_with_initial(seal.for_unmasked(&frame[IP..], ip_len));
+    crc.update(frame.get(IP..start)?);
+    Some(fetch(&mut frame[start..], crc.finalize()) == RESIDUE)
 }
 
 /// The headers of either protocol.
 pub trait Sealed {
+    /// Its ICRC.
     const SEAL: Seal;
 
+    /// The bytes that they take on the wire.
     fn header_len(&self) -> usize;
 
     /// `pad` is the number of bytes between payload and ICRC.
@@ -191,7 +210,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
             #[inline(always)]
             |frame| {
                 frame.fill(payload..pad, read_payload)?;
-                Ok(H::SEAL.compute(frame.as_chunks().slice(envelope::IP..trailer).parts()))
+                Ok(H::SEAL.compute(frame.as_chunks().slice(IP..trailer).parts()))
             },
         )
     }
@@ -220,8 +239,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
                 let frame = frame.head();
                 read_payload(0, &mut frame[payload..start])?;
                 read_payload(end - payload, &mut frame[end..pad])?;
-                let initial =
-                    carry(start - payload, H::SEAL.after(&frame[envelope::IP..start]).initial)?;
+                let initial = carry(start - payload, H::SEAL.after(&frame[IP..start]).initial)?;
                 Ok(Seal { initial, ..H::SEAL }.compute(std::iter::once(&frame[end..trailer])))
             },
         )

@@ -203,7 +203,7 @@ impl Outbox {
     pub(super) fn backlog(&self) -> u64 {
         self.queues
             .as_ref()
-            .and_then(|queues| queues.current)
+            .and_then(|queues| queues.current.as_ref())
             .map_or(0, |(_, offset, len)| (len - offset).into())
     }
 
@@ -231,19 +231,20 @@ impl Outbox {
     ) -> Option<Piece> {
         let (may_request, msn) = (self.may_request(), self.next_msn());
         let queues = self.queues.as_mut()?;
-        let (load, offset, end) = match queues.current {
-            Some(current) => current,
-            None => {
-                let (load, len) = queues.begin(initiators, (channel, msn), may_request)?;
-                self.awaiting += u32::from(matches!(load, Load::Request { .. }));
-                self.msn = msn;
-                (load, 0, len)
-            }
-        };
-        let len = (end - offset).min(mtu);
-        queues.current = Some((load, offset + len, end)).filter(|_| offset + len < end);
-        let cut = Cut { offset, len, is_last: queues.current.is_none() };
-        Some(Piece { load, cut, msn: self.msn, wants_ack: false })
+        if queues.current.is_none() {
+            let (load, len) = queues.begin(initiators, (channel, msn), may_request)?;
+            self.awaiting += u32::from(matches!(load, Load::Request { .. }));
+            (self.msn, queues.current) = (msn, Some((load, 0, len)));
+        }
+        let (load, offset, end) = queues.current.as_mut()?;
+        let len = (*end - *offset).min(mtu);
+        let cut = Cut { offset: *offset, len, is_last: *offset + len == *end };
+        let piece = Piece { load: *load, cut, msn: self.msn, wants_ack: false };
+        *offset += len;
+        if cut.is_last {
+            queues.current = None;
+        }
+        Some(piece)
     }
 
     /// Has the operation with this TPMSN, if it is in progress, end with its next packet.

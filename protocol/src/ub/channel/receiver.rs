@@ -146,7 +146,7 @@ impl Receiver {
         match standing {
             Standing::Next => {
                 self.gap = None;
-                let (outbox, payload) = (&mut sender.outbox, Payload::Here(packet.payload));
+                let (outbox, payload) = (&mut sender.outbox, Payload::Here(&packet.payload));
                 if let Some(reply) = self.hand_up(cx, above, memory, (ends, outbox), label, payload)
                 {
                     sender.reply(cx, &above.targets, ends, reply, outlet);
@@ -200,9 +200,10 @@ impl Receiver {
             is_urgent |= early.wants_ack;
             let Label { msn, is_last, transaction } = &early.label;
             let label = Label { msn: *msn, is_last: *is_last, transaction: transaction.as_ref() };
+            let kept = Chunks::from(early.payload.as_ref().err().map_or(&[][..], |bytes| bytes));
             let payload = match &early.payload {
                 Ok(len) => Payload::Placed(*len),
-                Err(bytes) => Payload::Here(bytes[..].into()),
+                Err(_) => Payload::Here(&kept),
             };
             if let Some(reply) = self.hand_up(cx, above, memory, (ends, outbox), label, payload) {
                 outbox.reply(reply);
@@ -241,7 +242,7 @@ impl Receiver {
                 placed.is_ok()
             }
             Some(Transaction::Answer(answer)) if answer.opcode != Opcode::TAACK => {
-                above.initiators.place(cx.regions, memory, (ends.index, answer), bytes).is_ok()
+                above.initiators.place(cx.regions, memory, (ends.index, answer), &bytes).is_ok()
             }
             _ => true,
         };

@@ -132,7 +132,7 @@ impl Channels {
         let ours = std::iter::repeat_with(|| {
             Tpn(u32::from(self.eid.slot()) << 16 | self.random.draw() >> 16)
         })
-        .find(|tpn| !self.by_tpn.contains_key(tpn))?;
+        .find(|&tpn| !self.by_tpn.contains(tpn))?;
         let (settings, index) = (&self.settings, self.table.vacant_key());
         let (patience, psn) = (settings.patience(), Psn::new(self.random.draw()));
         let (mtu, sprays) = (settings.mtu.bytes(), settings.paths.reorders());
@@ -228,7 +228,7 @@ impl Channels {
             }
             return;
         }
-        let Some(index) = self.find(incoming.source, message.destination) else {
+        let Some(index) = self.find(&incoming.source, message.destination) else {
             return cx.shared.counters.ub_dropped_unknown += 1;
         };
         let channel = &mut self.table[index];

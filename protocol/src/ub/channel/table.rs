@@ -3,7 +3,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::outbox::Load;
@@ -12,6 +11,7 @@ use super::{Channel, End, Transactions};
 use crate::Instant;
 use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
 use crate::delivery::Standing;
+use crate::index::Index;
 use crate::memory::{Memory, Source};
 use crate::meter::Shares;
 use crate::schedule::{RoundRobin, Timers};
@@ -26,7 +26,7 @@ pub(in crate::ub) struct Channels {
     pub(in crate::ub) settings: Settings,
     pub(in crate::ub) random: Random,
     pub(super) table: Slab<Box<Channel>>,
-    pub(super) by_tpn: FxHashMap<Tpn, u32>,
+    pub(super) by_tpn: Index<Tpn, u32>,
     /// Strangers choose these keys, so the hash is a keyed one.
     pub(super) half_open: HashMap<RequestName, u32>,
     pub(super) notices: VecDeque<Notice>,
@@ -47,7 +47,7 @@ impl Channels {
             settings,
             random,
             table: Slab::new(),
-            by_tpn: FxHashMap::default(),
+            by_tpn: Index::default(),
             half_open: HashMap::new(),
             notices: VecDeque::new(),
             notice_budget: (Instant::ZERO, 0),
@@ -120,9 +120,9 @@ impl Channels {
 
     /// The channel with our number `tpn`, if the packet is from its peer's address.
     #[inline(always)]
-    pub(super) fn find(&self, source: IpAddr, tpn: Tpn) -> Option<usize> {
-        let index = *self.by_tpn.get(&tpn)? as usize;
-        (self.table[index].ends.route.envelope.addresses().1 == source).then_some(index)
+    pub(super) fn find(&self, source: &IpAddr, tpn: Tpn) -> Option<usize> {
+        let index = self.by_tpn.get(tpn)? as usize;
+        self.table[index].ends.route.envelope.is_to(source).then_some(index)
     }
 
     /// Takes a packet with an RTPH.
@@ -136,7 +136,7 @@ impl Channels {
         outlet: &mut impl Outlet,
     ) {
         let is_data = matches!(incoming.packet.header, Header::Reliable { .. });
-        let index = self.find(incoming.source, rtph.destination);
+        let index = self.find(&incoming.source, rtph.destination);
         let index = index.filter(|&index| self.table[index].ends.theirs == rtph.source);
         self.shares.turn_to(index, &cx.shared.counters);
         cx.shared.counters.ub_rx_packets += 1;
@@ -187,7 +187,7 @@ impl Channels {
     }
 
     pub(in crate::ub) fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
-        let Some(index) = self.find(source, rtph.destination) else { return };
+        let Some(index) = self.find(&source, rtph.destination) else { return };
         let channel = &mut self.table[index];
         if channel.ends.theirs == rtph.source && channel.handshake.is_none() {
             channel.receiver.on_trim(rtph.psn);
@@ -366,7 +366,7 @@ impl Channels {
         end: End,
     ) {
         let channel = *self.table.remove(index);
-        self.by_tpn.remove(&channel.ends.ours);
+        self.by_tpn.remove(channel.ends.ours);
         self.shares.forget(index, &cx.shared.counters);
         if let Some(name) = channel.request_name() {
             self.half_open.remove(&name);

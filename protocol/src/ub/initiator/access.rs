@@ -135,7 +135,7 @@ impl Accesses {
         &mut self,
         attempt: Attempt,
         offset: u64,
-        bytes: Chunks<'_>,
+        bytes: &Chunks<'_>,
     ) -> Result<(), Status> {
         let fits = |access: &&mut Access| {
             access.verb.fetches() && (offset, bytes.len()) == (0, access.bytes.len())

@@ -128,24 +128,26 @@ impl Initiators {
         regions: &Regions,
         memory: &mut impl Memory,
         (channel, answer): (u32, &Answer),
-        bytes: Chunks<'_>,
+        payload: &Chunks<'_>,
     ) -> Result<(), Status> {
         let attempt = Attempt { ticket: Ticket::of(answer), channel, msn: None };
         let offset = u64::from(answer.offset.unwrap_or(0)) << 10;
-        let (mut value, mut bytes) = ([0; 8], bytes);
+        let (mut value, mut bytes, swapped);
+        (value, bytes) = ([0; 8], payload);
         if answer.opcode == Opcode::ATOMIC_RESPONSE {
             let value = value.get_mut(..bytes.len()).ok_or(Status::BadResponse)?;
             value.iter_mut().zip(bytes.parts().flatten()).for_each(|(to, from)| *to = *from);
             if cfg!(target_endian = "little") {
                 value.reverse();
             }
-            bytes = (&*value).into();
+            swapped = Chunks::from(&*value);
+            bytes = &swapped;
         }
         match attempt.ticket.jetty {
             Accesses::JETTY => self.accesses.place(attempt, offset, bytes),
             jetty => {
                 let queue = self.queues.get(&jetty).ok_or(Status::BadResponse)?;
-                queue.place(regions, memory, attempt, offset, bytes)
+                queue.place(regions, memory, attempt, offset, *bytes)
             }
         }
     }

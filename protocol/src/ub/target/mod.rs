@@ -20,7 +20,7 @@ pub(super) use sequence::Sequence;
 /// The bytes of a packet, or their number if they were placed when they came.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Payload<'a> {
-    Here(Chunks<'a>),
+    Here(&'a Chunks<'a>),
     Placed(u32),
 }
 
@@ -195,7 +195,7 @@ impl Targets {
             *claim = Some(self.receives.claim(request, true)?);
         }
         if let Payload::Here(bytes) = payload {
-            scatter(memory, &[span], 0, bytes).map_err(|_| Verdict::Abort)?;
+            scatter(memory, &[span], 0, *bytes).map_err(|_| Verdict::Abort)?;
         }
         if let Some((address, value)) = flag {
             memory.store(address, value.to_ne_bytes()).map_err(|_| Verdict::Abort)?;

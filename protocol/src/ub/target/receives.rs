@@ -248,7 +248,7 @@ impl Receives {
         }
         let held = claim.as_ref().filter(|claim| self.honours(claim)).ok_or(Verdict::Abort)?;
         let placed = match payload {
-            Payload::Here(bytes) => held.place(cx.regions, memory, offset.into(), bytes),
+            Payload::Here(bytes) => held.place(cx.regions, memory, offset.into(), *bytes),
             Payload::Placed(_) => Ok(()),
         };
 

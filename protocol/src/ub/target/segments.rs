@@ -1,9 +1,6 @@
 //! The regions that peers can reach by token.
 
-use std::collections::hash_map::Entry;
-
-use rustc_hash::FxHashMap;
-
+use crate::index::Index;
 use crate::memory::{Access, DomainId, Key, Regions, Segment, Span};
 use crate::ub::shared::Random;
 use crate::ub::{Error, limits};
@@ -19,7 +16,7 @@ pub struct Export {
 }
 
 #[derive(Debug, Default)]
-pub(in crate::ub) struct Segments(FxHashMap<u32, (u32, DomainId, Key)>);
+pub(in crate::ub) struct Segments(Index<u32, (u32, DomainId, Key)>);
 
 impl Segments {
     pub(in crate::ub) fn insert(
@@ -32,15 +29,15 @@ impl Segments {
         // At least half of all IDs are free.
         loop {
             let export = Export { token_id: random.draw() >> 12, token: random.draw() };
-            if let Entry::Vacant(place) = self.0.entry(export.token_id) {
-                place.insert((export.token, domain, key));
+            if !self.0.contains(export.token_id) {
+                self.0.insert(export.token_id, (export.token, domain, key));
                 return Ok(export);
             }
         }
     }
 
     pub(in crate::ub) fn remove(&mut self, token_id: u32) {
-        self.0.remove(&token_id);
+        self.0.remove(token_id);
     }
 
     /// Checks token, rights and bounds. As the specification says, an empty range needs no token.
@@ -52,9 +49,9 @@ impl Segments {
         token: Option<u32>,
         needs: Access,
     ) -> Result<Span, Verdict> {
-        match self.0.get(&token_id) {
+        match self.0.get(token_id) {
             _ if len == 0 => Ok(Span::default()),
-            Some(&(secret, domain, key)) if token == Some(secret) => regions
+            Some((secret, domain, key)) if token == Some(secret) => regions
                 .resolve(domain, Segment { address, len, key }, needs)
                 .map_err(|_| Verdict::Abort),
             _ => Err(Verdict::Abort),

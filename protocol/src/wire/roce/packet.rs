@@ -19,7 +19,7 @@ impl<'a> Packet<'a> {
     #[inline(always)]
     pub fn parse(datagram: &Datagram<'a>) -> Result<Self, Malformed> {
         datagram.check_length()?;
-        let bytes = datagram.payload;
+        let bytes = &datagram.payload;
         let (header, header_len, pad) = Header::parse(bytes.head())?;
         let padded = bytes.len().checked_sub(header_len + ICRC_LEN);
         let padded = padded.ok_or(Malformed::Truncated)?;
@@ -32,7 +32,7 @@ impl<'a> Packet<'a> {
 }
 
 /// Whether the datagram is whole and ends in the right ICRC, whatever its opcode.
-#[inline]
+#[inline(always)]
 pub fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
     Seal::ROCE.holds(datagram)
 }

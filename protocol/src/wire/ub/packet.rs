@@ -34,7 +34,7 @@ impl<'a> Packet<'a> {
     #[inline(always)]
     pub fn read(&mut self, datagram: &Datagram<'a>) -> Result<(), Malformed> {
         datagram.check_length()?;
-        let (bytes, mut reader) = (datagram.payload, Reader(datagram.payload.head()));
+        let (bytes, mut reader) = (&datagram.payload, Reader(datagram.payload.head()));
         let pad = self.header.read(&mut reader)?;
         let header_len = bytes.head().len() - reader.0.len();
         let padded = bytes.len().checked_sub(header_len + ICRC_LEN).ok_or(Malformed::Truncated)?;

@@ -194,12 +194,9 @@ impl Verdict {
 }
 
 impl Transaction {
-    /// Passes the next one to `take`, which can have each kind built in its final place.
+    /// Reads the next one straight into `place`, since moving what has only just been written stalls.
     #[inline(always)]
-    pub(super) fn read<T>(
-        reader: &mut Reader<'_>,
-        take: impl FnOnce(Self) -> T,
-    ) -> Result<T, Malformed> {
+    pub(super) fn read(reader: &mut Reader<'_>, place: &mut Option<Self>) -> Result<(), Malformed> {
         let [first, second] = reader.words()?;
         let (opcode, tassn) = (Opcode(get(first, 24, 8) as u8), first as u16);
         let id = get(second, 0, ID_BITS);
@@ -207,18 +204,18 @@ impl Transaction {
             return Err(Malformed::Version);
         }
         if opcode.is_answer() {
-            return Ok(take(Self::Answer(Answer {
+            *place = Some(Self::Answer(Answer {
                 opcode,
                 tassn,
                 initiator: id,
                 verdict: Verdict::new(get(second, 29, 3) as u8, get(second, 24, 5) as u8),
                 offset: reader.optional(opcode.has_offset(), read_offset)?,
-            })));
+            }));
+            return Ok(());
         }
         let order = [Order::None, Order::Relaxed, Order::Strong].get(get(second, 28, 2) as usize);
         let is_indirect = get(second, ID_BITS, 2) == INDIRECT;
-        // The extensions are read in the order in which they stand here.
-        Ok(take(Self::Request(Request {
+        *place = Some(Self::Request(Request {
             opcode,
             tassn,
             initiator: if is_indirect { Initiator::Context(id) } else { Initiator::Jetty(id) },
@@ -226,29 +223,12 @@ impl Transaction {
             completes_in_order: flag(second, 30),
             solicited: flag(second, 26),
             is_retry: flag(second, 25),
-            vendor: reader.optional(flag(first, 16), Reader::u32)?,
-            target: reader.optional(flag(second, 27), |reader| {
-                let word = reader.u32()?;
-                Ok(Target {
-                    id: get(word, 0, ID_BITS),
-                    is_group: get(word, ID_BITS, 2) == INDIRECT,
-                    hint: get(word, 24, 8) as u8,
-                })
-            })?,
-            offset: reader.optional(opcode.has_offset(), read_offset)?,
-            memory: reader.optional(opcode.names_memory(), |reader| {
-                let (address, token_id) = read_place(reader)?;
-                Ok(Range { address, token_id, len: reader.u32()? })
-            })?,
-            immediate: reader.optional(opcode.has_immediate(), |reader| {
-                Ok(Immediate { value: reader.u64()?, token: reader.u32()?, len: reader.u32()? })
-            })?,
-            notify: reader.optional(opcode == Opcode::WRITE_WITH_NOTIFY, |reader| {
-                let (address, token_id) = read_place(reader)?;
-                Ok(Notify { address, token_id, token: reader.u32()?, value: reader.u64()? })
-            })?,
-            token: reader.optional(flag(first, 19), Reader::u32)?,
-        })))
+            ..Request::default()
+        }));
+        match place {
+            Some(Self::Request(request)) => request.read_extensions(reader, [first, second]),
+            _ => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -273,6 +253,44 @@ impl Transaction {
 }
 
 impl Request {
+    /// Reads those that its opcode and the words of its BTAH announce.
+    #[inline(always)]
+    fn read_extensions(
+        &mut self,
+        reader: &mut Reader<'_>,
+        [first, second]: [u32; 2],
+    ) -> Result<(), Malformed> {
+        if flag(first, 16) {
+            self.vendor = Some(reader.u32()?);
+        }
+        if flag(second, 27) {
+            let word = reader.u32()?;
+            self.target = Some(Target {
+                id: get(word, 0, ID_BITS),
+                is_group: get(word, ID_BITS, 2) == INDIRECT,
+                hint: get(word, 24, 8) as u8,
+            });
+        }
+        self.offset = reader.optional(self.opcode.has_offset(), read_offset)?;
+        if self.opcode.names_memory() {
+            let (address, token_id) = (reader.u64()?, read_token_id(reader)?);
+            self.memory = Some(Range { address, token_id, len: reader.u32()? });
+        }
+        if self.opcode.has_immediate() {
+            self.immediate =
+                Some(Immediate { value: reader.u64()?, token: reader.u32()?, len: reader.u32()? });
+        }
+        if self.opcode == Opcode::WRITE_WITH_NOTIFY {
+            let (address, token_id) = (reader.u64()?, read_token_id(reader)?);
+            self.notify =
+                Some(Notify { address, token_id, token: reader.u32()?, value: reader.u64()? });
+        }
+        if flag(first, 19) {
+            self.token = Some(reader.u32()?);
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn emit(&self, out: &mut impl Writer) {
         let typed = |id: u32, is_indirect: bool| {
@@ -325,8 +343,8 @@ fn read_offset(reader: &mut Reader<'_>) -> Result<u32, Malformed> {
 }
 
 #[inline]
-fn read_place(reader: &mut Reader<'_>) -> Result<(u64, u32), Malformed> {
-    Ok((reader.u64()?, get(reader.u32()?, 8, ID_BITS)))
+fn read_token_id(reader: &mut Reader<'_>) -> Result<u32, Malformed> {
+    reader.u32().map(|word| get(word, 8, ID_BITS))
 }
 
 #[inline]

@@ -67,6 +67,17 @@ impl Rtph {
         }
     }
 
+    /// Adds it to the other fields of the three words that have any.
+    #[inline(always)]
+    fn to_words(self, [first, third, fourth]: [u32; 3]) -> [u32; 4] {
+        [
+            first | get(self.source.0, 8, 16),
+            put(self.source.0, 24, 8) | put(self.destination.0, 0, 24),
+            third | self.psn.get(),
+            fourth | put(self.msn, 0, 24),
+        ]
+    }
+
     pub(super) fn of_data(reader: &mut Reader<'_>) -> Option<Self> {
         let words = reader.words().ok()?;
         (get(words[0], 24, 7) as u8 == RELIABLE).then(|| Self::from_words(words))
@@ -204,41 +215,44 @@ impl Header {
     /// Becomes the next headers, and returns the number of pad bytes.
     #[inline(always)]
     pub(super) fn read(&mut self, reader: &mut Reader<'_>) -> Result<usize, Malformed> {
-        let words @ [first, _, third, fourth] = reader.words()?;
+        let mut from_start = Reader(reader.0);
+        let words @ [first, _, third, _] = reader.words()?;
         let (opcode, pad, next) = (get(first, 24, 7) as u8, get(first, 20, 2), get(first, 16, 4));
         if get(first, 22, 2) != 0 {
             return Err(Malformed::Version);
         }
-        let rtph = Rtph::from_words(words);
         if opcode != RELIABLE || next > WITH_EIDS {
-            *self = Self::parse_other(reader, (opcode, next), rtph, fourth)?;
+            *self = Self::parse_other(&mut from_start, (opcode, next))?;
+            reader.0 = from_start.0;
             return Ok(pad as usize);
         }
         // The channel has named both entities already.
-        reader.optional(next == WITH_EIDS, read_eids)?;
-        let (is_last, wants_ack) = (flag(first, 31), flag(third, 31));
+        if next == WITH_EIDS {
+            reader.slice(EIDS_LEN)?;
+        }
+        let (rtph, is_last, wants_ack) =
+            (Rtph::from_words(words), flag(first, 31), flag(third, 31));
         *self = Self::Reliable { rtph, is_last, wants_ack, transaction: None };
         if let Self::Reliable { transaction, .. } = self
             && !flag(third, 30)
         {
-            Transaction::read(reader, |read| *transaction = Some(read))?;
+            Transaction::read(reader, transaction)?;
         }
         Ok(pad as usize)
     }
 
-    /// What follows the first four words of any but a well-formed data packet.
+    /// The headers of any but a well-formed data packet.
     #[inline(never)]
-    fn parse_other(
-        reader: &mut Reader<'_>,
-        (opcode, next): (u8, u32),
-        rtph: Rtph,
-        fourth: u32,
-    ) -> Result<Self, Malformed> {
+    fn parse_other(reader: &mut Reader<'_>, (opcode, next): (u8, u32)) -> Result<Self, Malformed> {
+        let words @ [_, _, _, fourth] = reader.words()?;
+        let rtph = Rtph::from_words(words);
         Ok(match opcode {
-            UNRELIABLE if next <= WITH_EIDS => Self::Unreliable {
-                eids: reader.optional(next == WITH_EIDS, read_eids)?,
-                transaction: Transaction::read(reader, |read| read)?,
-            },
+            UNRELIABLE if next <= WITH_EIDS => {
+                let (eids, mut transaction) =
+                    (reader.optional(next == WITH_EIDS, read_eids)?, None);
+                Transaction::read(reader, &mut transaction)?;
+                Self::Unreliable { eids, transaction: transaction.ok_or(Malformed::Truncated)? }
+            }
             TPACK | TPACK_CC | TPSACK | TPSACK_CC => {
                 let congestion =
                     reader.optional(matches!(opcode, TPACK_CC | TPSACK_CC), Reader::bytes)?;
@@ -266,27 +280,31 @@ impl Header {
 
     #[inline(always)]
     pub(super) fn emit(&self, out: &mut impl Writer, pad: usize) {
-        let (mut first, mut third, mut fourth) =
-            (put(self.opcode(), 24, 7) | put(pad as u32, 20, 2), 0, 0);
-        match *self {
-            Self::Unreliable { eids: Some(_), .. } => first |= put(WITH_EIDS, 16, 4),
-            Self::Reliable { is_last, wants_ack, ref transaction, .. } => {
-                first |= put(is_last, 31, 1);
-                third = put(wants_ack, 31, 1) | put(transaction.is_none(), 30, 1);
-            }
-            Self::Ack { ack: Ack::Gap, .. } => fourth = put(3_u8, 29, 3),
-            Self::Ack { ack: Ack::Other(status, info), .. } => {
-                fourth = put(status, 29, 3) | put(info, 24, 5);
-            }
-            _ => {}
+        let Self::Reliable { rtph, is_last, wants_ack, transaction } = self else {
+            return self.emit_other(out, pad);
+        };
+        let first = put(*is_last, 31, 1) | put(RELIABLE, 24, 7) | put(pad as u32, 20, 2);
+        let third = put(*wants_ack, 31, 1) | put(transaction.is_none(), 30, 1);
+        out.words(rtph.to_words([first, third, 0]));
+        if let Some(transaction) = transaction {
+            transaction.emit(out);
         }
-        let Rtph { source, destination, psn, msn } = self.rtph().copied().unwrap_or_default();
-        out.words([
-            first | get(source.0, 8, 16),
-            put(source.0, 24, 8) | put(destination.0, 0, 24),
-            third | psn.get(),
-            fourth | put(msn, 0, 24),
-        ]);
+    }
+
+    /// The headers of any but a data packet.
+    #[inline(always)]
+    fn emit_other(&self, out: &mut impl Writer, pad: usize) {
+        let next =
+            if matches!(self, Self::Unreliable { eids: Some(_), .. }) { WITH_EIDS } else { 0 };
+        let first = put(self.opcode(), 24, 7) | put(pad as u32, 20, 2) | put(next, 16, 4);
+        let fourth = match *self {
+            Self::Ack { ack: Ack::Gap, .. } => put(3_u8, 29, 3),
+            Self::Ack { ack: Ack::Other(status, info), .. } => {
+                put(status, 29, 3) | put(info, 24, 5)
+            }
+            _ => 0,
+        };
+        out.words(self.rtph().copied().unwrap_or_default().to_words([first, 0, fourth]));
         match self {
             Self::Unreliable { eids: Some((from, to)), .. } => {
                 out.u32(0);
@@ -306,11 +324,14 @@ impl Header {
             }
             _ => {}
         }
-        if let Some(transaction) = self.transaction() {
+        if let Self::Unreliable { transaction, .. } = self {
             transaction.emit(out);
         }
     }
 }
+
+/// The UPIH and two EIDs.
+const EIDS_LEN: usize = 4 + 2 * size_of::<Eid>();
 
 /// Skips the UPIH, since we have no partitions.
 fn read_eids(reader: &mut Reader<'_>) -> Result<(Eid, Eid), Malformed> {

@@ -187,12 +187,22 @@ impl Runtime {
         awaited: Awaited,
         take: impl FnMut(&mut Engine) -> Result<usize, E>,
     ) -> Result<usize, E> {
-        let (count, is_idle) =
-            self.with(|engine| (engine.poll(awaited, take), engine.has_idled(YIELD_AFTER)));
-        if matches!(count, Ok(0)) && is_idle {
+        // An error is large, and each move of one's place would stall.
+        let mut failure = None;
+        let (count, is_idle) = self.with(|engine| {
+            let count = engine.poll(awaited, take).unwrap_or_else(|error| {
+                failure = Some(error);
+                0
+            });
+            (count, engine.has_idled(YIELD_AFTER))
+        });
+        if let Some(error) = failure {
+            return Err(error);
+        }
+        if count == 0 && is_idle {
             thread::yield_now();
         }
-        count
+        Ok(count)
     }
 
     #[inline]

@@ -115,10 +115,20 @@ impl Inlet<'_> {
     }
 
     /// Delivers a frame that may be anything, such as our copy of one in shared memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unsorted(&mut self, frame: &[u8], is_verified: bool, egress: &mut impl Egress) {
+        match &Datagram::parse_usual(frame) {
+            Some(datagram) if is_rdma(datagram) && (is_verified || has_valid_icrc(datagram)) => {
+                self.sort(frame, datagram, true, egress)
+            }
+            _ => self.unusual(frame, is_verified, egress),
+        }
+    }
+
+    #[inline(never)]
+    fn unusual(&mut self, frame: &[u8], is_verified: bool, egress: &mut impl Egress) {
         match &Datagram::parse_ethernet(frame.into()) {
-            Ok(datagram) if matches!(datagram.destination_port, roce::PORT | wire::ub::PORT) => {
+            Ok(datagram) if is_rdma(datagram) => {
                 self.sort(frame, datagram, is_verified || has_valid_icrc(datagram), egress)
             }
             _ => self.counters.dropped_malformed += 1,
@@ -144,7 +154,7 @@ impl Inlet<'_> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn sort(
         &mut self,
         frame: &[u8],
@@ -170,7 +180,7 @@ impl Inlet<'_> {
     }
 
     /// `head` is the start of the frame. Answers to a stranger go back the way that it came.
-    #[inline]
+    #[inline(always)]
     fn deliver_ub(
         &mut self,
         head: &[u8],
@@ -207,9 +217,9 @@ impl Inlet<'_> {
     }
 
     /// Whether its source is on the allow-list. If not, it is counted.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allows(&mut self, datagram: &Datagram<'_>) -> bool {
-        let is_allowed = self.intake.allow.admits(datagram.source);
+        let is_allowed = self.intake.allow.admits_at(&datagram.source);
         if !is_allowed {
             self.counters.dropped_not_allowed += 1;
         }
@@ -217,7 +227,7 @@ impl Inlet<'_> {
     }
 
     /// Whether a frame is from an allowed source, and for one of our addresses. If so, it is recorded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admits(&mut self, frame: &[u8], datagram: &Datagram<'_>) -> bool {
         if !self.allows(datagram) {
             return false;
@@ -231,7 +241,7 @@ impl Inlet<'_> {
         is_ours
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deliver(
         &mut self,
         datagram: &Datagram<'_>,
@@ -272,7 +282,12 @@ impl<E: Egress> ub::Outlet for Rebound<'_, E> {
     }
 }
 
-#[inline]
+#[inline(always)]
+fn is_rdma(datagram: &Datagram<'_>) -> bool {
+    matches!(datagram.destination_port, roce::PORT | wire::ub::PORT)
+}
+
+#[inline(always)]
 pub(super) fn has_valid_icrc(datagram: &Datagram<'_>) -> bool {
     match datagram.destination_port {
         roce::PORT => roce::has_valid_icrc(datagram),

@@ -1,11 +1,9 @@
 //! A packet of either protocol, as a link sees it.
 
-use std::ops::Range;
-
 use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
-use anyrdma_protocol::wire::{self, ChunksMut};
+use anyrdma_protocol::wire::{self, ChunksMut, Outgoing, Sealed};
 use anyrdma_protocol::{roce, ub};
 
 use crate::memory::HostMemory;
@@ -22,28 +20,42 @@ pub(crate) struct Outline {
 
 /// Links are generic over it, so that each protocol gets straight-line code.
 pub(crate) trait Packet {
+    type Header: Sealed;
+
     fn outline(&self, envelope: &Envelope) -> Outline;
 
+    fn outgoing<'a>(&'a self, envelope: &'a Envelope) -> Outgoing<'a, Self::Header>;
+
+    fn payload(&self) -> Source<'_>;
+
     /// Builds the frame, with its payload from this process's memory, and seals it for `ip_id`.
+    #[inline(always)]
     fn emit(
         &self,
         envelope: &Envelope,
         ip_id: u16,
         marking: Marking,
         frame: &mut ChunksMut<'_>,
-    ) -> Result<(), Fault>;
+    ) -> Result<(), Fault> {
+        self.emit_as(&self.outgoing(envelope).with_ip_id(ip_id), marking, frame)
+    }
 
-    fn payload(&self) -> &Source<'_>;
-
-    /// See [`wire::Outgoing::emit_around`].
-    fn emit_around(
+    /// The same for a caller that has laid it out already.
+    #[inline(always)]
+    fn emit_as(
         &self,
-        envelope: &Envelope,
-        place: (&mut [u8], Range<usize>),
+        outgoing: &Outgoing<'_, Self::Header>,
         marking: Marking,
-        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
-        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
-    ) -> Result<(), Fault>;
+        frame: &mut ChunksMut<'_>,
+    ) -> Result<(), Fault> {
+        let mut payload = self.payload();
+        outgoing.emit(
+            frame,
+            marking,
+            #[inline(always)]
+            |part| payload.read(&HostMemory, part),
+        )
+    }
 
     fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
         None
@@ -51,50 +63,23 @@ pub(crate) trait Packet {
 }
 
 impl Packet for roce::Transmit<'_> {
+    type Header = wire::roce::Header;
+
     #[inline(always)]
     fn outline(&self, envelope: &Envelope) -> Outline {
-        let Self { path, traffic_class, ref header, ref payload, .. } = *self;
-        let frame_len = wire::roce::Outgoing::new(envelope, header, payload.len()).frame_len();
-        let slot = header.bth.dest_qp.slot();
+        let Self { path, traffic_class, ref header, .. } = *self;
+        let (slot, frame_len) = (header.bth.dest_qp.slot(), self.outgoing(envelope).frame_len());
         Outline { port: wire::roce::PORT, slot, path, traffic_class, frame_len }
     }
 
     #[inline(always)]
-    fn emit(
-        &self,
-        envelope: &Envelope,
-        ip_id: u16,
-        marking: Marking,
-        frame: &mut ChunksMut<'_>,
-    ) -> Result<(), Fault> {
-        let mut payload = self.payload;
-        wire::roce::Outgoing::new(envelope, &self.header, payload.len()).with_ip_id(ip_id).emit(
-            frame,
-            marking,
-            |part| payload.read(&HostMemory, part),
-        )
+    fn outgoing<'a>(&'a self, envelope: &'a Envelope) -> Outgoing<'a, Self::Header> {
+        Outgoing::new(envelope, &self.header, self.payload.len())
     }
 
     #[inline(always)]
-    fn payload(&self) -> &Source<'_> {
-        &self.payload
-    }
-
-    #[inline(always)]
-    fn emit_around(
-        &self,
-        envelope: &Envelope,
-        place: (&mut [u8], Range<usize>),
-        marking: Marking,
-        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
-        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
-    ) -> Result<(), Fault> {
-        wire::roce::Outgoing::new(envelope, &self.header, self.payload.len()).emit_around(
-            place,
-            marking,
-            read_payload,
-            carry,
-        )
+    fn payload(&self) -> Source<'_> {
+        self.payload
     }
 
     #[inline]
@@ -104,45 +89,22 @@ impl Packet for roce::Transmit<'_> {
 }
 
 impl Packet for ub::Transmit<'_> {
+    type Header = wire::ub::Header;
+
     #[inline(always)]
     fn outline(&self, envelope: &Envelope) -> Outline {
-        let Self { path, traffic_class, tag, ref header, ref payload, .. } = *self;
-        let frame_len =
-            wire::ub::Outgoing::new(envelope, header, payload.len()).with_tag(tag).frame_len();
+        let Self { path, traffic_class, ref header, .. } = *self;
+        let frame_len = self.outgoing(envelope).frame_len();
         Outline { port: wire::ub::PORT, slot: header.slot(), path, traffic_class, frame_len }
     }
 
     #[inline(always)]
-    fn emit(
-        &self,
-        envelope: &Envelope,
-        ip_id: u16,
-        marking: Marking,
-        frame: &mut ChunksMut<'_>,
-    ) -> Result<(), Fault> {
-        let mut payload = self.payload;
-        wire::ub::Outgoing::new(envelope, &self.header, payload.len())
-            .with_tag(self.tag)
-            .with_ip_id(ip_id)
-            .emit(frame, marking, |part| payload.read(&HostMemory, part))
+    fn outgoing<'a>(&'a self, envelope: &'a Envelope) -> Outgoing<'a, Self::Header> {
+        Outgoing::new(envelope, &self.header, self.payload.len()).with_tag(self.tag)
     }
 
     #[inline(always)]
-    fn payload(&self) -> &Source<'_> {
-        &self.payload
-    }
-
-    #[inline(always)]
-    fn emit_around(
-        &self,
-        envelope: &Envelope,
-        place: (&mut [u8], Range<usize>),
-        marking: Marking,
-        read_payload: impl FnMut(usize, &mut [u8]) -> Result<(), Fault>,
-        carry: impl FnOnce(usize, u32) -> Result<u32, Fault>,
-    ) -> Result<(), Fault> {
-        wire::ub::Outgoing::new(envelope, &self.header, self.payload.len())
-            .with_tag(self.tag)
-            .emit_around(place, marking, read_payload, carry)
+    fn payload(&self) -> Source<'_> {
+        self.payload
     }
 }

@@ -19,6 +19,8 @@ use super::CRC_BLOCK;
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 /// A packet's payload. `rep movsb` is slow to start, and the CRC that follows must wait for its end.
 const WIDE_COPIES: RangeInclusive<usize> = 257..=2048;
+/// How far ahead a copy with a CRC asks for its cache lines, which may be in main memory.
+const FOLD_PREFETCH: usize = 2048;
 /// x^1056 and x^992 modulo CRC-32's polynomial, reflected. They move the halves of a lane a block on.
 static FOLD_FACTORS: [[u64; 2]; 2] = [[0x1_E88E_F372, 0x1_4A7F_E880]; 2];
 
@@ -157,7 +159,7 @@ global_asm!(
     "    mov edx, 1",
     "    ret",
     ".popsection",
-    ahead = const 1024,
+    ahead = const FOLD_PREFETCH,
 );
 
 unsafe extern "C" {
@@ -198,12 +200,17 @@ impl Outcome {
 
 #[inline]
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
-    let is_wide = (WIDE_COPIES.contains(&len)
-        || (len > 2048 && !is_x86_feature_detected!("ermsb")))
-        && is_x86_feature_detected!("avx2");
+    let is_long = len > *WIDE_COPIES.end() && !has_quick_string_copy();
+    let is_wide = (WIDE_COPIES.contains(&len) || is_long) && is_x86_feature_detected!("avx2");
     let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
     unsafe { copy(to, from, len) }.result().map(drop)
+}
+
+/// Otherwise `rep movsb` is slow at any length, unless both ends are aligned alike.
+#[inline]
+fn has_quick_string_copy() -> bool {
+    is_x86_feature_detected!("ermsb")
 }
 
 #[inline]
@@ -212,7 +219,7 @@ pub(crate) fn can_copy_with_crc() -> bool {
 }
 
 /// Copies one or more whole blocks, and returns `crc` continued over the bytes that it has stored.
-/// The multiplier then works while the copy waits for its cache lines.
+/// The multiplier then works while the copy waits for its cache lines. See [`stream`] for `streams`.
 #[inline]
 pub(super) unsafe fn copy_with_crc(
     to: *mut u8,
@@ -271,8 +278,12 @@ pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
 
 #[inline]
 pub(super) unsafe fn load(from: *const u64) -> Result<u64, Fault> {
-    // SAFETY: see `copy`.
-    unsafe { anyrdma_load(from) }.result()
+    let (value, faulted);
+    // SAFETY: see `copy`. It changes no other register, so a loop that polls can keep its own.
+    unsafe {
+        asm!("call {}", sym anyrdma_load, in("rdi") from, out("rax") value, out("rdx") faulted)
+    };
+    Outcome { value, faulted }.result()
 }
 
 #[inline]

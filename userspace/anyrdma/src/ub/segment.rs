@@ -1,5 +1,6 @@
 //! Segments: ours, and a peer's with their loads, stores and atomics.
 
+use std::convert::Infallible;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -190,7 +191,7 @@ impl RemoteSegment {
         self.finish(self.begin(verb, out)?, out)
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, verb: Verb, bytes: &[u8]) -> Result<ub::AccessId, Refusal> {
         self.peer.handle.with(|engine| engine.begin_access(self.peer.id, verb, bytes))
     }
@@ -199,11 +200,12 @@ impl RemoteSegment {
     fn finish(&self, access: ub::AccessId, out: &mut [u8]) -> Result<()> {
         let (handle, awaited, mut outcome) = (&self.peer.handle, Awaited::Access(access), None);
         let waited = handle.wait_for(awaited, ACCESS_TIMEOUT, || {
-            handle.poll_for(awaited, |engine| {
+            let Ok(count) = handle.poll_for::<Infallible>(awaited, |engine| {
                 let (ub, _) = engine.ub_parts();
                 outcome = ub.is_done(access).then(|| ub.end_access(access, out)).flatten();
                 Ok(outcome.iter().count())
-            })
+            });
+            Ok(count)
         });
         if waited.is_err() {
             outcome = handle.with_ub(|ub, _| ub.end_access(access, out));

@@ -244,6 +244,7 @@ impl Link for ShmLink {
         self.has_room_for(toward.destination_mac()[5])
     }
 
+    #[inline(always)]
     fn stage(
         &mut self,
         envelope: &Envelope,

@@ -10,7 +10,7 @@ use anyrdma_protocol::wire::check_icrc_while;
 use anyrdma_protocol::wire::roce::Mtu;
 
 use super::layout::Ring;
-use super::stores::{Stores, Way};
+use super::stores::{LONG, Stores, Way};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
 use crate::memory::{CRC_BLOCK, SharedMemory, can_copy_with_crc};
@@ -113,10 +113,20 @@ impl Writer {
     }
 
     /// Adds the first `len` bytes of `record`'s frame. They must fit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, memory: &SharedMemory, record: &mut Record, len: usize) {
         record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
         let bytes = &record.0[..record_len(len)];
+        match self.ring.locate(self.head, bytes.len()) {
+            (offset, room) if room == bytes.len() && room < LONG => memory.write(offset, bytes),
+            _ => self.write_long(memory, bytes),
+        }
+        self.head = self.head.wrapping_add(bytes.len() as u64);
+    }
+
+    /// Writes a record that is long, or that the end of the ring cuts in two.
+    #[inline(never)]
+    fn write_long(&mut self, memory: &SharedMemory, bytes: &[u8]) {
         let (offset, first) = self.ring.locate(self.head, bytes.len());
         let copy_with = |write: fn(&SharedMemory, usize, &[u8])| {
             write(memory, offset, &bytes[..first]);
@@ -141,10 +151,9 @@ impl Writer {
                 self.has_streamed = true;
             }
         }
-        self.head = self.head.wrapping_add(bytes.len() as u64);
     }
 
-    /// The same for a frame with at least [`BULK`] bytes of payload. `build` writes it, but for a hole
+    /// Like [`push`](Self::push), for a frame with at least [`BULK`] bytes of payload. `build` writes it, but for a hole
     /// that it fills in the memory itself.
     ///
     /// Returns whether that has worked. It cannot at the end of the ring.
@@ -288,12 +297,12 @@ impl Reader {
 /// Copies out a long frame, and returns whether the copy is known to have the right ICRC.
 #[inline(never)]
 fn read_and_verify(memory: &SharedMemory, offset: usize, frame: &mut [u8]) -> bool {
-    let blocks = (frame.len() - (HEADERS - PREFIX)) / CRC_BLOCK * CRC_BLOCK;
-    let head = frame.len() - blocks;
-    memory.read(offset, &mut frame[..head]);
-    check_icrc_while(frame, blocks, |rest, crc| memory.read_with_crc(offset + head, rest, crc))
+    const ETHERNET: usize = 14;
+    let start = ETHERNET + (frame.len() - ETHERNET) % CRC_BLOCK;
+    memory.read(offset, &mut frame[..ETHERNET + CRC_BLOCK]);
+    check_icrc_while(frame, start, |rest, crc| memory.read_with_crc(offset + start, rest, crc))
         .unwrap_or_else(|| {
-            memory.read(offset + head, &mut frame[head..]);
+            memory.read(offset, frame);
             false
         })
 }

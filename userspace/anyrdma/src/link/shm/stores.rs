@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 /// Shorter records are about latency, which main memory would add to.
-const LONG: usize = 2048;
+pub(super) const LONG: usize = 2048;
 /// One long record in this many is timed.
 const SAMPLE_EVERY: u32 = 8;
 /// A KiB gets its CRC and goes to main memory in less.

@@ -85,12 +85,17 @@ impl Writing<'_> {
     }
 
     /// Moves the frame that has been built into the ring, or counts why not.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, slot: u8, len: usize) {
-        self.push_by(slot, len, |writer, memory, record| {
-            writer.push(memory, record, len);
-            true
-        });
+        self.push_by(
+            slot,
+            len,
+            #[inline(always)]
+            |writer, memory, record| {
+                writer.push(memory, record, len);
+                true
+            },
+        );
     }
 
     /// Takes a long payload from its memory straight into the ring. Returns whether the packet is
@@ -98,7 +103,9 @@ impl Writing<'_> {
     #[inline(never)]
     fn push_bulk(&mut self, envelope: &Envelope, packet: &impl Packet) -> bool {
         let Some(address) = packet.payload().host_address() else { return false };
-        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
+        let Outline { slot, traffic_class, .. } = packet.outline(envelope);
+        let outgoing = packet.outgoing(envelope);
+        let frame_len = outgoing.frame_len();
         let marking = Marking { source_port: SOURCE_PORT, traffic_class };
         let read = |offset, part: &mut [u8]| HostMemory.read(address + offset as u64, part);
         self.push_by(slot, frame_len, |writer, memory, record| {
@@ -111,7 +118,7 @@ impl Writing<'_> {
                     let carry = |skipped, crc| {
                         memory.write_with_crc(offset, (address + skipped as u64, len), crc, streams)
                     };
-                    packet.emit_around(envelope, (frame, range), marking, read, carry).is_ok()
+                    outgoing.emit_around((frame, range), marking, read, carry).is_ok()
                 },
             )
         })
@@ -211,11 +218,13 @@ impl Egress for Writing<'_> {
         if is_bulk && self.push_bulk(envelope, packet) {
             return Ok(());
         }
-        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
-        let mut frame = ChunksMut::from(self.writers.record.frame(frame_len));
+        let Outline { slot, traffic_class, .. } = packet.outline(envelope);
+        let outgoing = packet.outgoing(envelope);
+        let frame_len = outgoing.frame_len();
+        let frame = self.writers.record.frame(frame_len);
         let marking = Marking { source_port: SOURCE_PORT, traffic_class };
-        packet.emit(envelope, 0, marking, &mut frame)?;
-        capture.record(frame.as_chunks());
+        packet.emit_as(&outgoing, marking, &mut ChunksMut::from(&mut *frame))?;
+        capture.record((&*frame).into());
         self.push(slot, frame_len);
         Ok(())
     }
