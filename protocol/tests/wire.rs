@@ -5,8 +5,8 @@ use std::fs::{self, File};
 
 use anyrdma_protocol::wire::cm::{Body, Message, PortSpace};
 use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
-use anyrdma_protocol::wire::roce::{Outgoing, Packet, Qpn, Reframer, has_valid_icrc};
-use anyrdma_protocol::wire::{Chunks, ChunksMut};
+use anyrdma_protocol::wire::roce::{Outgoing, PORT, Packet, Qpn, Reframer, has_valid_icrc};
+use anyrdma_protocol::wire::{Chunks, ChunksMut, check_icrc_while};
 use pcap_file::pcap::PcapReader;
 
 fn frames() -> Vec<Vec<u8>> {
@@ -24,9 +24,41 @@ fn frames() -> Vec<Vec<u8>> {
     frames
 }
 
+/// It also checks that the shortcuts say the same, where they say anything.
 fn is_accepted(frame: Chunks<'_>) -> bool {
-    Datagram::parse_ethernet(frame)
-        .is_ok_and(|datagram| Packet::parse(&datagram).is_ok() & has_valid_icrc(&datagram))
+    let parsed = Datagram::parse_ethernet(frame).ok();
+    if frame.head().len() == frame.len() {
+        if let Some(usual) = Datagram::parse_usual(frame.head()) {
+            let fields = |it: Datagram<'_>| {
+                let outer = (it.source, it.destination, it.source_port, it.destination_port);
+                (
+                    outer,
+                    it.traffic_class,
+                    it.tag,
+                    it.check_length(),
+                    it.payload.to_vec(),
+                    has_valid_icrc(&it),
+                )
+            };
+            assert_eq!(Some(fields(usual)), parsed.map(fields));
+        }
+        if let Some(datagram) =
+            parsed.filter(|it| it.destination_port == PORT && it.check_length().is_ok())
+        {
+            assert!(
+                check_late(frame.head()).is_none_or(|holds| holds == has_valid_icrc(&datagram))
+            );
+        }
+    }
+    parsed.is_some_and(|datagram| Packet::parse(&datagram).is_ok() & has_valid_icrc(&datagram))
+}
+
+fn check_late(frame: &[u8]) -> Option<bool> {
+    check_icrc_while(&mut frame.to_vec(), frame.len() / 2, |rest, crc| {
+        let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+        hasher.update(rest);
+        hasher.finalize()
+    })
 }
 
 /// Parses a frame and builds it again, in two buffers that meet at `split`.
@@ -53,6 +85,8 @@ fn rebuild(frame: &[u8], split: usize) -> Vec<u8> {
 fn what_soft_roce_sent_we_accept_and_would_send_the_same_way() {
     for frame in frames() {
         assert!(is_accepted(frame[..].into()));
+        assert_eq!(check_late(&frame), Some(true));
+        assert_eq!(Datagram::parse_usual(&frame).is_some(), frame[14] >> 4 == 4);
         let mut rebuilt = rebuild(&frame, usize::MAX);
         assert!(is_accepted(rebuilt[..].into()));
         if frame[14] >> 4 == 4 {

@@ -63,7 +63,7 @@ use std::str::FromStr;
 use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
 use anyrdma_protocol::wire::roce::Run;
 use anyrdma_protocol::wire::sounding::Sounding;
-use anyrdma_protocol::wire::{Chunks, Reframer, cm, extension, roce, ub};
+use anyrdma_protocol::wire::{Chunks, Reframer, check_icrc_while, cm, extension, roce, ub};
 use cli::{output, tcp};
 
 #[derive(Debug, thiserror::Error)]
@@ -106,6 +106,11 @@ fn check_frame(frame: &[u8], split: usize) {
         check_packet!(roce, &datagram);
         check_packet!(ub, &datagram);
     }
+    if let Some(usual) = Datagram::parse_usual(frame) {
+        let general = Datagram::parse_ethernet(frame.into()).unwrap();
+        assert!(general.check_length().is_ok() && general.payload.head() == usual.payload.head());
+    }
+    check_icrc_while(&mut frame.to_vec(), split, |_, crc| crc);
 }
 
 /// As the `udp` link gets it: with no outer headers, and perhaps as the start of a run.

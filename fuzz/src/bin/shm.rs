@@ -19,7 +19,7 @@ use anyrdma_fuzz::Input;
 use layout::{FRONT, Layout, Ring, Seat};
 use link::MAX_FRAME;
 use memory::SharedMemory;
-use ring::{Damage, Reader, Record, Writer};
+use ring::{BULK, Damage, Hole, Reader, Record, Writer};
 
 const RING: Ring = Ring { head: 0, tail: 128, bytes: 256, size: 1 << 14 };
 
@@ -43,8 +43,16 @@ mod engine {
 mod memory {
     use std::cell::RefCell;
     use std::collections::VecDeque;
+    use std::ops::RangeInclusive;
 
     use crate::RING;
+
+    pub(crate) const CRC_BLOCK: usize = 128;
+    pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
+
+    pub(crate) fn can_copy_with_crc() -> bool {
+        true
+    }
 
     pub(crate) struct SharedMemory {
         bytes: RefCell<Vec<u8>>,
@@ -68,6 +76,12 @@ mod memory {
 
         pub(crate) fn read(&self, offset: usize, out: &mut [u8]) {
             self.access(offset, out.len(), |bytes| out.copy_from_slice(bytes));
+        }
+
+        pub(crate) fn read_with_crc(&self, offset: usize, out: &mut [u8], crc: u32) -> u32 {
+            assert!(CRC_COPIES.contains(&out.len()) && out.len().is_multiple_of(CRC_BLOCK));
+            self.read(offset, out);
+            crc
         }
 
         pub(crate) fn write(&self, offset: usize, new: &[u8]) {
@@ -112,14 +126,34 @@ struct Rig {
     unpublished: Vec<(usize, u8)>,
 }
 
+/// Some look enough like IPv4 datagrams to have their ICRC checked on the way out.
+fn frame(len: usize, filling: u8) -> Vec<u8> {
+    let mut frame = vec![filling; len];
+    if len >= 40 && filling & 2 == 2 {
+        frame[12..14].copy_from_slice(&[8, 0]);
+        frame[38..40].copy_from_slice(&(len as u16 - 34).to_be_bytes());
+    }
+    frame
+}
+
 impl Rig {
     fn push(&mut self, len: usize, filling: u8) {
         if !self.writer.has_room() {
             self.writer.look_for_room(&self.memory);
         }
         if self.writer.fits(len) {
-            self.record.frame(len).fill(filling);
-            self.writer.push(&self.memory, &mut self.record, len);
+            let frame = frame(len, filling);
+            self.record.frame(len).copy_from_slice(&frame);
+            let build = |place: &mut [u8], Hole { range, offset, streams }| {
+                let write = if streams { SharedMemory::stream } else { SharedMemory::write };
+                write(&self.memory, offset, &frame[range.clone()]);
+                place[range].fill(!filling);
+                true
+            };
+            let is_bulk = len >= BULK && filling & 1 == 1;
+            if !(is_bulk && self.writer.push_around(&self.memory, &mut self.record, len, build)) {
+                self.writer.push(&self.memory, &mut self.record, len);
+            }
             self.unpublished.push((len, filling));
         }
     }
@@ -135,8 +169,9 @@ impl Rig {
     fn receive(&mut self) -> bool {
         self.reader.look(&self.memory);
         let outcome = self.reader.pop(&self.memory, &mut self.record);
+        let outcome = outcome.map(|frame| frame.map(|frame| frame.bytes));
         if let Some(expected) = &mut self.expected {
-            let frame = expected.pop_front().map(|(len, filling)| vec![filling; len]);
+            let frame = expected.pop_front().map(|(len, filling)| frame(len, filling));
             assert!(outcome == Ok::<_, Damage>(frame.as_deref()));
         }
         self.reader.release(&self.memory);

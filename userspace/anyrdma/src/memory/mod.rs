@@ -7,6 +7,7 @@ mod guarded;
 pub(crate) mod mappings;
 mod shared;
 
+use std::ops::RangeInclusive;
 use std::ptr;
 
 use anyrdma_protocol::memory::{Atomic, Fault, Memory};
@@ -14,8 +15,9 @@ use anyrdma_protocol::memory::{Atomic, Fault, Memory};
 pub(crate) use guarded::{can_copy_with_crc, catch_faults};
 pub(crate) use shared::SharedMemory;
 
-/// A copy that takes a CRC on its way moves a multiple of this.
+/// A copy that takes a CRC on its way moves a multiple of this, within that range.
 pub(crate) const CRC_BLOCK: usize = 128;
+pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
 
 /// This process's memory.
 ///

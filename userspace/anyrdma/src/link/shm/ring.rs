@@ -13,7 +13,7 @@ use super::layout::Ring;
 use super::stores::{LONG, Stores, Way};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
-use crate::memory::{CRC_BLOCK, SharedMemory, can_copy_with_crc};
+use crate::memory::{CRC_BLOCK, CRC_COPIES, SharedMemory, can_copy_with_crc};
 
 /// A record is its frame's length in one word, and then the frame.
 pub(super) const PREFIX: usize = 8;
@@ -28,6 +28,7 @@ pub(super) const BULK: usize = 1024;
 const HEADERS: usize = (PREFIX + MAX_FRAME - Mtu::MAX.bytes() as usize).next_multiple_of(ALIGNMENT);
 /// The most that follows a payload: padding and the ICRC.
 const TRAILER: usize = 3 + 4;
+const _: () = assert!(*CRC_COPIES.start() <= BULK - HEADERS && MAX_FRAME <= *CRC_COPIES.end());
 
 pub(super) const fn record_len(frame_len: usize) -> usize {
     (PREFIX + frame_len).next_multiple_of(ALIGNMENT)
@@ -310,7 +311,11 @@ fn read_and_verify(memory: &SharedMemory, offset: usize, frame: &mut [u8]) -> bo
 #[cfg(test)]
 mod tests {
     use std::collections::VecDeque;
+    use std::net::IpAddr;
     use std::os::fd::AsFd;
+
+    use anyrdma_protocol::wire::ip::{Envelope, Marking};
+    use anyrdma_protocol::wire::roce::{Header, Operation, Outgoing, Position, Psn, Qpn, Service};
 
     use super::*;
 
@@ -374,6 +379,65 @@ mod tests {
         }
     }
 
+    /// Sends a WRITE through a hole where that works, and returns its frame as built without one.
+    fn send_long(rig: &mut Rig, payload: &[u8]) -> Vec<u8> {
+        let ip: IpAddr = if rig.random.bool() { [7; 4].into() } else { [7; 16].into() };
+        let envelope = Envelope::new(([2; 6], ip), ([4; 6], ip)).unwrap();
+        let write = Operation::Write { position: Position::Middle, target: None, immediate: None };
+        let header = Header::new(Service::Rc, Qpn::new(7), Psn::new(rig.random.u32(..)), write);
+        let outgoing = Outgoing::new(&envelope, &header, payload.len());
+        let marking = Marking { source_port: 1, traffic_class: rig.random.u8(..) };
+        let read = |offset: usize, part: &mut [u8]| {
+            part.copy_from_slice(&payload[offset..][..part.len()]);
+            Ok(())
+        };
+        let (Rig { memory, writer, .. }, mut record, len) =
+            (rig, Record::new(), outgoing.frame_len());
+        let build = |frame: &mut [u8], Hole { range, offset, streams }| {
+            let len = range.len();
+            let carry = |skipped: usize, crc| {
+                let address = payload[skipped..].as_ptr().expose_provenance() as u64;
+                memory.write_with_crc(offset, (address, len), crc, streams)
+            };
+            outgoing.emit_around((frame, range), marking, read, carry).is_ok()
+        };
+        writer.look_for_room(memory);
+        let is_pushed = can_copy_with_crc() && writer.push_around(memory, &mut record, len, build);
+        outgoing.emit(&mut record.frame(len).into(), marking, |part| read(0, part)).unwrap();
+        if !is_pushed {
+            writer.push(memory, &mut record, len);
+        }
+        writer.publish(memory);
+        record.frame(len).to_vec()
+    }
+
+    #[test]
+    fn a_long_frame_is_the_same_through_a_hole_and_is_verified_only_while_it_is_intact() {
+        for streamed in [0, u32::MAX] {
+            let (mut rig, mut verified) = (Rig::new(5, 0), 0);
+            rig.writer.stores = Stores::streaming_for(streamed);
+            for len in BULK..=4096 {
+                let payload: Vec<_> = (0..len).map(|_| rig.random.u8(..)).collect();
+                let (start, mut frame) = (rig.writer.head, send_long(&mut rig, &payload));
+                let is_damaged = rig.random.bool();
+                if is_damaged {
+                    let place = frame.len() - 1 - rig.random.usize(..len);
+                    frame[place] ^= 1 << rig.random.u8(..8);
+                    let offset = RING.locate(start + (PREFIX + place) as u64, 1).0;
+                    rig.memory.write(offset, &frame[place..][..1]);
+                }
+                rig.reader.look(&rig.memory);
+                let mut record = Record::new();
+                let Frame { bytes, is_verified } =
+                    rig.reader.pop(&rig.memory, &mut record).unwrap().unwrap();
+                assert!(bytes == frame && !(is_verified && is_damaged), "{len} bytes");
+                verified += u32::from(is_verified);
+                rig.reader.release(&rig.memory);
+            }
+            assert_eq!(verified > 1000, can_copy_with_crc(), "{verified}");
+        }
+    }
+
     #[test]
     fn a_writer_that_dies_in_the_middle_leaves_nothing_to_its_reader_or_its_heir() {
         let mut rig = Rig::new(2, 0);
@@ -421,7 +485,7 @@ mod tests {
             rig.writer.stores = Stores::streaming_for(streamed);
             rig.send();
             rig.file.set_len(0).unwrap();
-            rig.writer.push(&rig.memory, &mut Record::new(), MAX_FRAME);
+            send_long(&mut rig, &[1; 4096]);
             assert!(rig.memory.has_faulted());
             rig.send();
             assert_eq!(rig.receive(), Ok(None));

@@ -10,7 +10,7 @@ use std::time::Duration;
 pub(super) const LONG: usize = 2048;
 /// One long record in this many is timed.
 const SAMPLE_EVERY: u32 = 8;
-/// A KiB gets its CRC and goes to main memory in less.
+/// A KiB goes to main memory in less, even with its CRC.
 const SLOW_KIB: Duration = Duration::from_nanos(160);
 /// The lead of slow samples over quick ones that starts streaming. A few may just be interrupted.
 const PROOF: u32 = 8;

@@ -1,0 +1,87 @@
+//! A copy that takes a CRC-32 on its way, so that the arithmetic is done while cache lines travel.
+//!
+//! With y for the weight of two bytes, y^300 + y^155 + y^117 + y^89 + 1 is a multiple of CRC-32's
+//! polynomial (Russell, "Chorba", 2024). Long division by it takes four XORs a byte, 32 bytes at once,
+//! and keeps up with the copy. `crc32fast` then needs carry-less multiplication only for the remainder.
+
+use std::mem::MaybeUninit;
+
+use anyrdma_protocol::memory::Fault;
+use crc32fast::Hasher;
+
+use super::{anyrdma_divide, anyrdma_divide_streaming};
+use crate::memory::{CRC_BLOCK, CRC_COPIES};
+
+/// How far ahead it asks for its cache lines, which may be in main memory.
+pub(super) const PREFETCH: usize = 2048;
+/// How many bytes after its leading term the divisor has each of the others.
+pub(super) const LAGS: [usize; 4] = [290, 366, 422, 600];
+/// The whole blocks that hold the remainder, and how far the shortest lag reaches into them.
+const REMAINDER: usize = LAGS[3].next_multiple_of(CRC_BLOCK);
+const OVERLAP: usize = (REMAINDER - LAGS[0]).next_multiple_of(32);
+
+#[repr(C, align(64))]
+struct Sums([u8; REMAINDER + *CRC_COPIES.end()]);
+
+#[inline]
+pub(crate) fn can_copy_with_crc() -> bool {
+    is_x86_feature_detected!("avx2")
+}
+
+/// Copies whole blocks, and returns `crc` continued over the bytes that it has stored. If it
+/// `streams`, `to` must start a cache line, and see [`stream`](super::stream).
+#[inline]
+pub(in crate::memory) unsafe fn copy_with_crc(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    crc: u32,
+    streams: bool,
+) -> Result<u32, Fault> {
+    const { assert!(*CRC_COPIES.start() > REMAINDER) };
+    assert!(can_copy_with_crc() && CRC_COPIES.contains(&len) && len.is_multiple_of(CRC_BLOCK));
+    let divide = if streams { anyrdma_divide_streaming } else { anyrdma_divide };
+    let (mut sums, body) = (MaybeUninit::<Sums>::uninit(), len - REMAINDER);
+    // SAFETY: as for any guarded copy. All else lies in `sums`, and is written before it is read.
+    let remainder = unsafe {
+        let lead = sums.as_mut_ptr().cast::<u8>();
+        let quotient = lead.add(REMAINDER);
+        lead.write_bytes(0, REMAINDER);
+        // Only the longest lag reaches this, and adds the CRC's register to the first four bytes.
+        quotient.sub(LAGS[3]).cast::<u32>().write(!crc);
+        divide(to, from, body, quotient, quotient).result()?;
+        // The remainder must not feed back, so it goes behind all that is still to be read.
+        let (end, remainder) = (quotient.add(body), lead.add(body));
+        end.write_bytes(0, OVERLAP);
+        divide(to.add(body), from.add(body), REMAINDER, end, remainder).result()?;
+        std::slice::from_raw_parts(remainder, REMAINDER)
+    };
+    let mut with_empty_register = Hasher::new_with_initial(!0);
+    with_empty_register.update(remainder);
+    Ok(with_empty_register.finalize())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_copies_its_bytes_and_no_others_and_agrees_with_crc32fast() {
+        assert!(can_copy_with_crc(), "this test needs a CPU with AVX2");
+        let (mut random, lens) = (fastrand::Rng::with_seed(1), CRC_COPIES.step_by(CRC_BLOCK));
+        for (len, streams) in lens.flat_map(|len| [(len, false), (len, true)]) {
+            let (mut source, mut target) = (vec![0; len + 64], Sums([0; _]));
+            random.fill(&mut source);
+            let (bytes, crc) = (&source[random.usize(..64)..][..len], random.u32(..));
+            let start = if streams { 64 } else { random.usize(..64) };
+            let to = target.0[start..].as_mut_ptr();
+            // SAFETY: both are ours, and long enough.
+            let found = unsafe { copy_with_crc(to, bytes.as_ptr(), len, crc, streams) };
+            super::super::end_streams();
+            let (mut hasher, mut expected) = (Hasher::new_with_initial(crc), [0; _]);
+            hasher.update(bytes);
+            expected[start..][..len].copy_from_slice(bytes);
+            assert!(found == Ok(hasher.finalize()) && target.0 == expected, "{len} bytes");
+        }
+    }
+}
