@@ -50,7 +50,7 @@ mod memory {
     pub(crate) const CRC_BLOCK: usize = 128;
     pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
 
-    pub(crate) fn can_copy_with_crc() -> bool {
+    pub(crate) fn should_copy_with_crc(_: usize) -> bool {
         true
     }
 

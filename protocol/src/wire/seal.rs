@@ -29,7 +29,7 @@ static BTH_EFFECTS: [[Effect; 1]; 2] = [
 pub struct Seal {
     pub(super) port: u16,
     /// The CRC of what counts as coming before the IP header.
-    initial: u32,
+    pub(super) initial: u32,
     /// The byte of the transport header that counts as ones.
     variant: Option<usize>,
 }
@@ -54,7 +54,7 @@ impl Seal {
         Self { initial: u32::from_le_bytes(self.compute(std::iter::once(headers))), ..self }
     }
 
-    /// The same for headers that differ from those by this [effect](Effect).
+    /// The same for headers that differ from those by this [`Effect`].
     #[inline]
     pub(super) fn changed_by(self, effect: u32) -> Self {
         Self { initial: self.initial ^ effect, ..self }

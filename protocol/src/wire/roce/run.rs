@@ -1,5 +1,7 @@
 //! Packets from the middle of one message, side by side as a socket takes and gives them.
 
+use crc32fast::Hasher;
+
 use super::{Bth, PORT, Psn};
 use crate::wire::crc::Effect;
 use crate::wire::envelope::{IP, IPV4_END, IPV4_ID};
@@ -56,12 +58,26 @@ impl<'a> Run<'a> {
         out: &mut [u8],
         mut read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
+        self.emit_with_crc(out, |payload, crc| {
+            read_payload(payload)?;
+            let mut hasher = Hasher::new_with_initial(crc);
+            hasher.update(payload);
+            Ok(hasher.finalize())
+        })
+    }
+
+    /// The same, where `carry` also continues the CRC-32 that it gets over the payload that it reads.
+    #[inline]
+    pub fn emit_with_crc<E>(
+        self,
+        out: &mut [u8],
+        mut carry: impl FnMut(&mut [u8], u32) -> Result<u32, E>,
+    ) -> Result<(), E> {
         for (datagram, (bth, seal)) in out.chunks_exact_mut(self.datagram_len()).zip(self.heads()) {
             let (header, rest) = datagram.split_at_mut(Bth::LEN);
             let (payload, icrc) = rest.split_at_mut(self.payload_len);
             header.copy_from_slice(&bth);
-            read_payload(payload)?;
-            icrc.copy_from_slice(&seal.compute(std::iter::once(&*payload)));
+            icrc.copy_from_slice(&carry(payload, seal.initial)?.to_le_bytes());
         }
         Ok(())
     }

@@ -10,9 +10,9 @@ mod shared;
 use std::ops::RangeInclusive;
 use std::ptr;
 
-use anyrdma_protocol::memory::{Atomic, Fault, Memory};
+use anyrdma_protocol::memory::{Atomic, Fault, Memory, Source};
 
-pub(crate) use guarded::{can_copy_with_crc, catch_faults};
+pub(crate) use guarded::{catch_faults, should_copy_with_crc};
 pub(crate) use shared::SharedMemory;
 
 /// A copy that takes a CRC on its way moves a multiple of this, within that range.
@@ -25,6 +25,29 @@ pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
 /// stay mapped until the device releases them, and are touched only under the engine's lock, unless
 /// nothing else can reach them. For the others, [`Raw`](crate::raw::Raw)'s user answers.
 pub(crate) struct HostMemory;
+
+impl HostMemory {
+    /// Reads whole [blocks](CRC_BLOCK), and returns `crc` continued over them.
+    #[inline]
+    pub(crate) fn read_with_crc(
+        &self,
+        mut source: Source<'_>,
+        out: &mut [u8],
+        crc: u32,
+    ) -> Result<u32, Fault> {
+        let len = out.len();
+        if let Some(address) = source.host_address().filter(|_| source.len() == len) {
+            // SAFETY: as for `read`.
+            return unsafe {
+                guarded::copy_with_crc(out.as_mut_ptr(), pointer(address), len, crc, false)
+            };
+        }
+        source.read(self, out)?;
+        let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+        hasher.update(out);
+        Ok(hasher.finalize())
+    }
+}
 
 impl Memory for HostMemory {
     #[inline]

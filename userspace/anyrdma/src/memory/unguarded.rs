@@ -13,10 +13,11 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 }
 
 #[inline]
-pub(crate) fn can_copy_with_crc() -> bool {
+pub(crate) fn should_copy_with_crc(_: usize) -> bool {
     false
 }
 
+/// Nobody calls it, after that answer.
 pub(super) unsafe fn copy_with_crc(
     _: *mut u8,
     _: *const u8,

@@ -13,7 +13,7 @@ use super::layout::Ring;
 use super::stores::{LONG, Stores, Way};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
-use crate::memory::{CRC_BLOCK, CRC_COPIES, SharedMemory, can_copy_with_crc};
+use crate::memory::{CRC_BLOCK, CRC_COPIES, SharedMemory, should_copy_with_crc};
 
 /// A record is its frame's length in one word, and then the frame.
 pub(super) const PREFIX: usize = 8;
@@ -22,7 +22,7 @@ const ALIGNMENT: usize = 64;
 const MAX_RECORD: usize = record_len(MAX_FRAME);
 /// A ring with less free space is full. Messages of connection management still fit then.
 pub(super) const HEADROOM: usize = MAX_RECORD + 2048;
-/// From this length on, bytes get their CRC while they are copied.
+/// From this length on, bytes can get their CRC while they are copied.
 pub(super) const BULK: usize = 1024;
 /// The lines of a record that hold all of its headers.
 const HEADERS: usize = (PREFIX + MAX_FRAME - Mtu::MAX.bytes() as usize).next_multiple_of(ALIGNMENT);
@@ -154,8 +154,8 @@ impl Writer {
         }
     }
 
-    /// Like [`push`](Self::push), for a frame with at least [`BULK`] bytes of payload. `build` writes it, but for a hole
-    /// that it fills in the memory itself.
+    /// Like [`push`](Self::push), for a frame with at least [`BULK`] bytes of payload. `build` writes
+    /// it, but for a hole that it fills in the memory itself.
     ///
     /// Returns whether that has worked. It cannot at the end of the ring.
     #[inline(always)]
@@ -277,7 +277,7 @@ impl Reader {
         let (offset, first) = self.ring.locate(start, record_len(len));
         self.tail = start.wrapping_add(record_len(len) as u64);
         let mut is_verified = false;
-        if len >= BULK && first == record_len(len) && can_copy_with_crc() {
+        if len >= BULK && first == record_len(len) && should_copy_with_crc(len) {
             is_verified = read_and_verify(memory, offset + PREFIX, record.frame(len));
         } else {
             memory.read(offset, &mut record.0[..first]);
@@ -402,7 +402,8 @@ mod tests {
             outgoing.emit_around((frame, range), marking, read, carry).is_ok()
         };
         writer.look_for_room(memory);
-        let is_pushed = can_copy_with_crc() && writer.push_around(memory, &mut record, len, build);
+        let is_pushed =
+            should_copy_with_crc(len) && writer.push_around(memory, &mut record, len, build);
         outgoing.emit(&mut record.frame(len).into(), marking, |part| read(0, part)).unwrap();
         if !is_pushed {
             writer.push(memory, &mut record, len);
@@ -434,7 +435,7 @@ mod tests {
                 verified += u32::from(is_verified);
                 rig.reader.release(&rig.memory);
             }
-            assert_eq!(verified > 1000, can_copy_with_crc(), "{verified}");
+            assert_eq!(verified > 1000, should_copy_with_crc(4096), "{verified}");
         }
     }
 

@@ -13,7 +13,7 @@ use super::ring::{BULK, Hole, Record, Writer};
 use super::{Member, SOURCE_PORT};
 use crate::capture::Capture;
 use crate::link::{Egress, Outline, Packet};
-use crate::memory::{HostMemory, SharedMemory, can_copy_with_crc};
+use crate::memory::{HostMemory, SharedMemory, should_copy_with_crc};
 
 /// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
 const STALL_TIMEOUT: Duration = Duration::from_millis(100);
@@ -213,8 +213,9 @@ impl Egress for Writing<'_> {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
+        let len = packet.payload().len();
         // A capture needs whole frames.
-        let is_bulk = packet.payload().len() >= BULK && can_copy_with_crc() && !capture.is_on();
+        let is_bulk = len >= BULK && should_copy_with_crc(len) && !capture.is_on();
         if is_bulk && self.push_bulk(envelope, packet) {
             return Ok(());
         }

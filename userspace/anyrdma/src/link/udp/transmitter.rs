@@ -17,7 +17,7 @@ use super::socket::{Headers, Socket};
 use crate::capture::Capture;
 use crate::host::Interface;
 use crate::link::{Detours, Outline, Packet};
-use crate::memory::HostMemory;
+use crate::memory::{HostMemory, should_copy_with_crc};
 
 /// What every kernel with GSO takes in one call.
 const MAX_SEGMENTS: u16 = 64;
@@ -199,11 +199,19 @@ impl Transmitter {
         let room = (MAX_BURST_BYTES - burst.len).min(BUFFER - self.used) / len;
         let count =
             room.min(count as usize).min(self.max_segments.saturating_sub(burst.segments).into());
-        run.emit(&mut self.buffer[self.used..][..count * len], |part| {
-            let mut payload = packet.payload;
+        let out = &mut self.buffer[self.used..][..count * len];
+        let mut next_payload = || {
+            let payload = packet.payload;
             packet.advance();
-            payload.read(&HostMemory, part)
-        })?;
+            payload
+        };
+        if should_copy_with_crc(run.payload_len) {
+            run.emit_with_crc(out, |part, crc| {
+                HostMemory.read_with_crc(next_payload(), part, crc)
+            })?;
+        } else {
+            run.emit(out, |part| next_payload().read(&HostMemory, part))?;
+        }
         (burst.len, burst.segments) = (burst.len + count * len, burst.segments + count as u16);
         self.used += count * len;
         Ok(count as u32)

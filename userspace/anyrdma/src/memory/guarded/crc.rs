@@ -1,19 +1,22 @@
 //! A copy that takes a CRC-32 on its way, so that the arithmetic is done while cache lines travel.
 //!
-//! With y for the weight of two bytes, y^300 + y^155 + y^117 + y^89 + 1 is a multiple of CRC-32's
-//! polynomial (Russell, "Chorba", 2024). Long division by it takes four XORs a byte, 32 bytes at once,
-//! and keeps up with the copy. `crc32fast` then needs carry-less multiplication only for the remainder.
+//! Either way leaves a few hundred bytes with the same remainder as all that it has copied, and
+//! `crc32fast` finishes those.
 
 use std::mem::MaybeUninit;
 
 use anyrdma_protocol::memory::Fault;
 use crc32fast::Hasher;
 
-use super::{anyrdma_divide, anyrdma_divide_streaming};
+use super::{anyrdma_divide, anyrdma_divide_streaming, anyrdma_fold};
 use crate::memory::{CRC_BLOCK, CRC_COPIES};
 
 /// How far ahead it asks for its cache lines, which may be in main memory.
 pub(super) const PREFETCH: usize = 2048;
+/// From this length on, division is quicker than multiplication.
+const LONG: usize = 1536;
+/// x^1056 and x^992 modulo CRC-32's polynomial, reflected. They move the halves of 16 bytes a block on.
+static FOLD_FACTORS: [u64; 2] = [0x1_E88E_F372, 0x1_4A7F_E880];
 /// How many bytes after its leading term the divisor has each of the others.
 pub(super) const LAGS: [usize; 4] = [290, 366, 422, 600];
 /// The whole blocks that hold the remainder, and how far the shortest lag reaches into them.
@@ -23,9 +26,17 @@ const OVERLAP: usize = (REMAINDER - LAGS[0]).next_multiple_of(32);
 #[repr(C, align(64))]
 struct Sums([u8; REMAINDER + *CRC_COPIES.end()]);
 
+/// Whether a copy of about `len` bytes can take its CRC, and is then quicker than one after the other.
 #[inline]
-pub(crate) fn can_copy_with_crc() -> bool {
-    is_x86_feature_detected!("avx2")
+pub(crate) fn should_copy_with_crc(len: usize) -> bool {
+    has_instructions()
+        && len >= *CRC_COPIES.start()
+        && (len >= LONG || !is_x86_feature_detected!("vpclmulqdq"))
+}
+
+#[inline]
+fn has_instructions() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq")
 }
 
 /// Copies whole blocks, and returns `crc` continued over the bytes that it has stored. If it
@@ -38,27 +49,62 @@ pub(in crate::memory) unsafe fn copy_with_crc(
     crc: u32,
     streams: bool,
 ) -> Result<u32, Fault> {
+    assert!(has_instructions() && CRC_COPIES.contains(&len) && len.is_multiple_of(CRC_BLOCK));
+    // SAFETY: as for any guarded copy. The CPU has the instructions, and the length suits them.
+    unsafe {
+        if len < LONG && !streams {
+            fold(to, from, len, !crc)
+        } else {
+            divide(to, from, len, !crc, streams)
+        }
+    }
+}
+
+/// By carry-less multiplication.
+#[inline]
+unsafe fn fold(to: *mut u8, from: *const u8, len: usize, register: u32) -> Result<u32, Fault> {
+    let mut folded = [0; CRC_BLOCK];
+    // SAFETY: see `copy_with_crc`.
+    unsafe { anyrdma_fold(to, from, len, register, &FOLD_FACTORS, folded.as_mut_ptr()) }
+        .result()?;
+    Ok(finish(&folded))
+}
+
+/// By long division. With y for the weight of two bytes, y^300 + y^155 + y^117 + y^89 + 1 is a multiple
+/// of CRC-32's polynomial (Russell, "Chorba", 2024). So that takes four XORs a byte, 32 bytes at once.
+#[inline(never)]
+unsafe fn divide(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    register: u32,
+    streams: bool,
+) -> Result<u32, Fault> {
     const { assert!(*CRC_COPIES.start() > REMAINDER) };
-    assert!(can_copy_with_crc() && CRC_COPIES.contains(&len) && len.is_multiple_of(CRC_BLOCK));
     let divide = if streams { anyrdma_divide_streaming } else { anyrdma_divide };
     let (mut sums, body) = (MaybeUninit::<Sums>::uninit(), len - REMAINDER);
-    // SAFETY: as for any guarded copy. All else lies in `sums`, and is written before it is read.
-    let remainder = unsafe {
+    // SAFETY: see `copy_with_crc`. All else lies in `sums`, and is written before it is read.
+    unsafe {
         let lead = sums.as_mut_ptr().cast::<u8>();
         let quotient = lead.add(REMAINDER);
         lead.write_bytes(0, REMAINDER);
-        // Only the longest lag reaches this, and adds the CRC's register to the first four bytes.
-        quotient.sub(LAGS[3]).cast::<u32>().write(!crc);
+        // Only the longest lag reaches this, and adds it to the first four bytes.
+        quotient.sub(LAGS[3]).cast::<u32>().write(register);
         divide(to, from, body, quotient, quotient).result()?;
         // The remainder must not feed back, so it goes behind all that is still to be read.
         let (end, remainder) = (quotient.add(body), lead.add(body));
         end.write_bytes(0, OVERLAP);
         divide(to.add(body), from.add(body), REMAINDER, end, remainder).result()?;
-        std::slice::from_raw_parts(remainder, REMAINDER)
-    };
-    let mut with_empty_register = Hasher::new_with_initial(!0);
-    with_empty_register.update(remainder);
-    Ok(with_empty_register.finalize())
+        Ok(finish(std::slice::from_raw_parts(remainder, REMAINDER)))
+    }
+}
+
+/// The old register has gone into `remainder`, so this starts from one of zeros.
+#[inline]
+fn finish(remainder: &[u8]) -> u32 {
+    let mut hasher = Hasher::new_with_initial(!0);
+    hasher.update(remainder);
+    hasher.finalize()
 }
 
 #[cfg(test)]
@@ -67,7 +113,7 @@ mod tests {
 
     #[test]
     fn it_copies_its_bytes_and_no_others_and_agrees_with_crc32fast() {
-        assert!(can_copy_with_crc(), "this test needs a CPU with AVX2");
+        assert!(has_instructions(), "this test needs a CPU with AVX2");
         let (mut random, lens) = (fastrand::Rng::with_seed(1), CRC_COPIES.step_by(CRC_BLOCK));
         for (len, streams) in lens.flat_map(|len| [(len, false), (len, true)]) {
             let (mut source, mut target) = (vec![0; len + 64], Sums([0; _]));

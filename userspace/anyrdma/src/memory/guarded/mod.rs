@@ -13,8 +13,8 @@ use std::ops::RangeInclusive;
 
 use anyrdma_protocol::memory::Fault;
 
-pub(crate) use crc::can_copy_with_crc;
 pub(super) use crc::copy_with_crc;
+pub(crate) use crc::should_copy_with_crc;
 pub(crate) use handler::catch_faults;
 
 /// A packet's payload. `rep movsb` is slow to start, and the CRC that follows must wait for its end.
@@ -68,6 +68,37 @@ global_asm!(
     "    vmovups ymmword ptr [rdi + rdx], ymm0",
     "    vmovups ymmword ptr [rdi + rdx + 32], ymm1",
     "    vzeroupper",
+    "    xor edx, edx",
+    "    ret",
+    // Copies, and folds each 128 bytes into the next by the factors at r8. The last are left at r9.
+    "anyrdma_label anyrdma_fold",
+    "    .irp n, 1, 2, 3, 4, 5, 6, 7",
+    "    vxorps xmm\\n, xmm\\n, xmm\\n",
+    "    .endr",
+    "    vmovd xmm0, ecx",
+    "    vmovups xmm8, xmmword ptr [r8]",
+    "    xor eax, eax",
+    "    jmp 8f",
+    "7:  .irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+    "    vpclmulqdq xmm9, xmm\\n, xmm8, 0x00",
+    "    vpclmulqdq xmm\\n, xmm\\n, xmm8, 0x11",
+    "    vxorps xmm\\n, xmm\\n, xmm9",
+    "    .endr",
+    "8:  .irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+    "    vmovups xmm9, xmmword ptr [rsi + rax + 16 * \\n]",
+    "    vmovups xmmword ptr [rdi + rax + 16 * \\n], xmm9",
+    "    vxorps xmm\\n, xmm\\n, xmm9",
+    "    .endr",
+    "    .irp line, 0, 64",
+    "    prefetcht0 [rsi + rax + {ahead} + \\line]",
+    "    prefetchw [rdi + rax + {ahead} + \\line]",
+    "    .endr",
+    "    add rax, 128",
+    "    cmp rax, rdx",
+    "    jb 7b",
+    "    .irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+    "    vmovups xmmword ptr [r9 + 16 * \\n], xmm\\n",
+    "    .endr",
     "    xor edx, edx",
     "    ret",
     // Copies, and puts at r8 each byte's sum with those that lie the lags before its place at rcx.
@@ -142,6 +173,14 @@ global_asm!(
 unsafe extern "C" {
     fn anyrdma_copy(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_copy_wide(to: *mut u8, from: *const u8, len: usize) -> Outcome;
+    fn anyrdma_fold(
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        register: u32,
+        factors: &[u64; 2],
+        out: *mut u8,
+    ) -> Outcome;
     fn anyrdma_divide(
         to: *mut u8,
         from: *const u8,
