@@ -86,7 +86,7 @@ impl SendQueue {
         (0..).map_while(|index| self.get(index))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         shared: &mut Resources,

@@ -266,7 +266,7 @@ impl QueuePair {
     #[inline]
     pub fn post(&self, request: Request<'_>) -> Result<()> {
         request.lower(&self.handle, |request| {
-            self.handle.with(|engine| engine.post(self.address.qpn, request))
+            self.handle.try_with(|engine| engine.post(self.address.qpn, request))
         })
     }
 

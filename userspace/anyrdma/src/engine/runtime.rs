@@ -109,6 +109,18 @@ impl Runtime {
         self.engine.with(action)
     }
 
+    /// The same for an action that may fail. An error is large, so even moving its empty place out
+    /// of the lock would stall.
+    #[inline(always)]
+    pub(crate) fn try_with<T, E>(
+        &self,
+        action: impl FnOnce(&mut Engine) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut failure = None;
+        let outcome = self.with(|engine| action(engine).map_err(|error| failure = Some(error)));
+        outcome.map_err(|()| failure.expect("it has just been set"))
+    }
+
     /// Like `with`, for destructors. In a forked child they have nothing to do.
     pub(crate) fn release(&self, action: impl FnOnce(&mut Engine)) {
         if !self.origin.is_ancestor() {
@@ -187,18 +199,9 @@ impl Runtime {
         awaited: Awaited,
         take: impl FnMut(&mut Engine) -> Result<usize, E>,
     ) -> Result<usize, E> {
-        // An error is large, and each move of one's place would stall.
-        let mut failure = None;
-        let (count, is_idle) = self.with(|engine| {
-            let count = engine.poll(awaited, take).unwrap_or_else(|error| {
-                failure = Some(error);
-                0
-            });
-            (count, engine.has_idled(YIELD_AFTER))
-        });
-        if let Some(error) = failure {
-            return Err(error);
-        }
+        let (count, is_idle) = self.try_with(|engine| {
+            engine.poll(awaited, take).map(|count| (count, engine.has_idled(YIELD_AFTER)))
+        })?;
         if count == 0 && is_idle {
             thread::yield_now();
         }

@@ -193,7 +193,7 @@ impl RemoteSegment {
 
     #[inline(always)]
     fn begin(&self, verb: Verb, bytes: &[u8]) -> Result<ub::AccessId, Refusal> {
-        self.peer.handle.with(|engine| engine.begin_access(self.peer.id, verb, bytes))
+        self.peer.handle.try_with(|engine| engine.begin_access(self.peer.id, verb, bytes))
     }
 
     #[inline]
