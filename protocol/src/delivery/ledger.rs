@@ -15,6 +15,9 @@ use crate::multipath::{Chooser, PathId};
 const QUIET_CAPACITY: usize = 8;
 /// The most packets between two requests for an acknowledgement, unless the backlog is deep.
 const MAX_ACK_INTERVAL: u32 = 32;
+/// Where chunks are single packets, this many that leave together share a path, if their payloads
+/// would fit into one.
+const TINY_TOGETHER: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
@@ -258,9 +261,13 @@ impl Ledger {
     #[inline]
     pub(crate) fn on_message(&mut self, now: Instant, bytes: u32) {
         let is_alike = |last: &Record| last.sent_at == now && u32::from(last.bytes) == bytes;
-        if self.chunk.left > 0
-            && !(bytes < self.mtu.into() && self.records.back().is_some_and(is_alike))
-        {
+        let follows_its_like = || self.records.back().is_some_and(is_alike);
+        if self.chunk.size == 1 {
+            let is_tiny = bytes <= u32::from(self.mtu) / TINY_TOGETHER;
+            if is_tiny && !self.next.is_multiple_of(TINY_TOGETHER.into()) && follows_its_like() {
+                self.chunk.left = 1;
+            }
+        } else if self.chunk.left > 0 && !(bytes < self.mtu.into() && follows_its_like()) {
             self.on_boundary();
         }
     }
@@ -581,6 +588,23 @@ mod tests {
         assert_eq!(longest_chunk(|nth| (at(nth), 64)), Some(31));
         assert_eq!(longest_chunk(|nth| (at(0), nth as u32)), Some(31));
         assert_eq!(longest_chunk(|_| (at(0), 1000)), Some(31));
+    }
+
+    #[test]
+    fn eight_tiny_messages_that_leave_together_share_a_path_and_others_are_sprayed() {
+        let paths_taken = |message: fn(u64) -> (Instant, u32)| {
+            let (mut ledger, _acks) = ledger();
+            let spray = multipath::Registry::default().build("spray").unwrap();
+            (ledger.paths, ledger.oldest, ledger.next) = (spray.chooser(PathId(0)), 0, 0);
+            for (now, bytes) in (0..64).map(message) {
+                ledger.on_message(now, bytes);
+                ledger.on_send(now, 1, bytes, 0);
+            }
+            ledger.records.make_contiguous().chunk_by(|a, b| a.path == b.path).count()
+        };
+        assert_eq!(paths_taken(|_| (at(0), 125)), 8);
+        assert_eq!(paths_taken(|_| (at(0), 126)), 64);
+        assert_eq!(paths_taken(|nth| (at(nth), 64)), 64);
     }
 
     #[test]

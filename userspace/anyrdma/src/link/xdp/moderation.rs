@@ -10,7 +10,7 @@ use anyrdma_protocol::Instant;
 use crate::link::RECEIVE_BATCH;
 
 /// The time between two looks at a stream.
-const REST: Duration = Duration::from_micros(16);
+const REST: Duration = Duration::from_micros(32);
 /// A stream ends with a silence of this length.
 const SILENCE: Duration = Duration::from_micros(200);
 /// Arrivals make a stream once they lead by this much. 64 KiB in packets of 1 KiB do not get there.
@@ -36,7 +36,7 @@ impl Moderation {
         let lead = if now > self.last_arrival + SILENCE { 0 } else { self.lead };
         (self.lead, self.last_arrival) = ((lead + count).min(STREAM_LEAD + 32), now);
         // A reader that falls behind has no time to rest.
-        if self.lead >= STREAM_LEAD && count < RECEIVE_BATCH / 2 {
+        if self.lead >= STREAM_LEAD && count < RECEIVE_BATCH * 3 / 4 {
             self.next_look = now + REST;
         }
     }
