@@ -15,9 +15,10 @@ use crate::multipath::{Chooser, PathId};
 const QUIET_CAPACITY: usize = 8;
 /// The most packets between two requests for an acknowledgement, unless the backlog is deep.
 const MAX_ACK_INTERVAL: u32 = 32;
-/// Where chunks are single packets, this many that leave together share a path, if their payloads
-/// would fit into one.
-const TINY_TOGETHER: u32 = 8;
+/// Fewer packets than this are not worth a run.
+const SHORTEST_RUN: u16 = 3;
+/// In a train, a message counts as at least this many bytes, since it has headers too.
+const LEAST_MESSAGE: u32 = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
@@ -260,16 +261,16 @@ impl Ledger {
     /// make one burst, and so keep their chunk.
     #[inline]
     pub(crate) fn on_message(&mut self, now: Instant, bytes: u32) {
-        let is_alike = |last: &Record| last.sent_at == now && u32::from(last.bytes) == bytes;
-        let follows_its_like = || self.records.back().is_some_and(is_alike);
-        if self.chunk.size == 1 {
-            let is_tiny = bytes <= u32::from(self.mtu) / TINY_TOGETHER;
-            if is_tiny && !self.next.is_multiple_of(TINY_TOGETHER.into()) && follows_its_like() {
-                self.chunk.left = 1;
-            }
-        } else if self.chunk.left > 0 && !(bytes < self.mtu.into() && follows_its_like()) {
+        if self.chunk.left > 0 && !self.follows_its_like(now, bytes) {
             self.on_boundary();
         }
+    }
+
+    /// Whether a packet with `bytes` is short, and an equal one has just left.
+    #[inline(always)]
+    pub(crate) fn follows_its_like(&self, now: Instant, bytes: u32) -> bool {
+        let is_alike = |last: &Record| last.sent_at == now && u32::from(last.bytes) == bytes;
+        bytes < self.mtu.into() && self.records.back().is_some_and(is_alike)
     }
 
     /// Such a link has had to cut here, and `packets` equal ones follow. The chunk ends here too,
@@ -333,7 +334,7 @@ impl Ledger {
     /// for an acknowledgement. There is room for one more after them, which can do that.
     #[inline]
     pub(crate) fn run(&self, span: u64, unasked: u32, backlog: u64) -> Option<(u32, PathId)> {
-        if self.chunk.left < 3 || self.has_resend() || self.is_cramped() {
+        if self.chunk.left < SHORTEST_RUN || self.has_resend() || self.is_cramped() {
             return None;
         }
         let flight = Some(self.flight().packets).filter(|&flight| flight > 0)?;
@@ -343,13 +344,42 @@ impl Ledger {
         Some((room.checked_sub(1)?, self.chunk.path))
     }
 
-    /// Records that some full packets of the [`run`](Self::run) have left.
+    /// How many messages of `bytes` one decision may hold for. Where chunks are single packets,
+    /// that is as many as would fill one.
     #[inline]
-    pub(crate) fn on_run(&mut self, now: Instant, packets: u32, backlog: u64) {
-        let (path, bytes) = (self.chunk.path, packets * u32::from(self.mtu));
+    pub(crate) fn longest_train(&self, bytes: u32) -> u16 {
+        match self.chunk {
+            Chunk { size: 1, left: 0, .. } => self.mtu / bytes.max(LEAST_MESSAGE) as u16,
+            Chunk { left, .. } => left,
+        }
+    }
+
+    /// A [`run`](Self::run) among the next `messages`, which are at most the
+    /// [longest train](Self::longest_train). They make a chunk, unless one has begun.
+    #[inline]
+    pub(crate) fn train(
+        &mut self,
+        now: Instant,
+        messages: u16,
+        (span, unasked, backlog): (u64, u32, u64),
+    ) -> Option<(u32, PathId)> {
+        if messages < SHORTEST_RUN || self.has_resend() {
+            return None;
+        }
+        if self.chunk.left == 0 && self.permit(now) == Permit::Now {
+            (self.chunk.path, self.chunk.left) = (self.paths.choose(now), messages);
+        }
+        let (room, path) = self.run(span, unasked, backlog)?;
+        Some((room.min(u32::from(messages) - 1), path))
+    }
+
+    /// Records that some packets of the [`run`](Self::run) have left, with `each` bytes of payload.
+    #[inline]
+    pub(crate) fn on_run(&mut self, now: Instant, (packets, each): (u32, u32), backlog: u64) {
+        let (path, bytes) = (self.chunk.path, packets * each);
         let record = Record {
             sent_at: now,
-            bytes: self.mtu,
+            bytes: each as u16,
             path,
             timed: true,
             is_asked_for: false,
@@ -588,23 +618,6 @@ mod tests {
         assert_eq!(longest_chunk(|nth| (at(nth), 64)), Some(31));
         assert_eq!(longest_chunk(|nth| (at(0), nth as u32)), Some(31));
         assert_eq!(longest_chunk(|_| (at(0), 1000)), Some(31));
-    }
-
-    #[test]
-    fn eight_tiny_messages_that_leave_together_share_a_path_and_others_are_sprayed() {
-        let paths_taken = |message: fn(u64) -> (Instant, u32)| {
-            let (mut ledger, _acks) = ledger();
-            let spray = multipath::Registry::default().build("spray").unwrap();
-            (ledger.paths, ledger.oldest, ledger.next) = (spray.chooser(PathId(0)), 0, 0);
-            for (now, bytes) in (0..64).map(message) {
-                ledger.on_message(now, bytes);
-                ledger.on_send(now, 1, bytes, 0);
-            }
-            ledger.records.make_contiguous().chunk_by(|a, b| a.path == b.path).count()
-        };
-        assert_eq!(paths_taken(|_| (at(0), 125)), 8);
-        assert_eq!(paths_taken(|_| (at(0), 126)), 64);
-        assert_eq!(paths_taken(|nth| (at(nth), 64)), 64);
     }
 
     #[test]

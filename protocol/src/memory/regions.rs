@@ -262,7 +262,11 @@ impl Regions {
     /// Whether pinned spans may still be touched.
     #[inline(always)]
     pub(crate) fn are_usable(&self, spans: &[Span]) -> bool {
-        spans.iter().all(|span| self.regions[span.region as usize].state != State::Revoked)
+        let is_usable = |span: &Span| self.regions[span.region as usize].state != State::Revoked;
+        match spans {
+            [only] => is_usable(only),
+            _ => spans.iter().all(is_usable),
+        }
     }
 }
 

@@ -83,7 +83,12 @@ impl SendQueue {
 
     #[inline]
     pub(super) fn iter(&self) -> impl Iterator<Item = &Request> {
-        (0..).map_while(|index| self.get(index))
+        self.iter_from(0)
+    }
+
+    #[inline(always)]
+    pub(super) fn iter_from(&self, index: usize) -> impl Iterator<Item = &Request> {
+        self.queue.iter_from(index)
     }
 
     #[inline(always)]

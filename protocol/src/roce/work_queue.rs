@@ -51,6 +51,11 @@ impl<T: Copy> WorkQueue<T> {
         self.entries.len()
     }
 
+    #[inline(always)]
+    pub(super) fn iter_from(&self, index: usize) -> impl Iterator<Item = &Work<T>> {
+        self.entries.range(index..)
+    }
+
     #[inline]
     pub(super) fn get(&self, index: usize) -> Option<&Work<T>> {
         self.entries.get(index)

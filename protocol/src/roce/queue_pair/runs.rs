@@ -1,4 +1,4 @@
-//! The short way in and out, for packets from the middle of a message.
+//! The short way in and out, for packets from the middle of a message and for trains of short ones.
 
 use super::{Inbound, Outbound, QueuePair};
 use crate::Instant;
@@ -21,10 +21,15 @@ impl QueuePair {
         (most, allowance): (u32, u32),
         outlet: &mut impl Outlet,
     ) -> (u32, u32) {
+        let (cx, cost) = (&mut self.context(now, shared), cost(self.flow.mtu.bytes()));
+        if let (false, Outbound::Reliable(requester)) = (self.is_responding, &mut self.outbound)
+            && requester.may_have_train(now, &self.sends)
+        {
+            return requester.poll_train(cx, &self.sends, &self.flow, (most, allowance), outlet);
+        }
         if self.spread.chunk < 2 {
             return (0, 0);
         }
-        let (cx, cost) = (&mut self.context(now, shared), cost(self.flow.mtu.bytes()));
         // The packet that spends the allowance must ask for an ACK.
         let most = most.min((allowance / cost).saturating_sub(1)).min(self.spread.chunk.into());
         let sent = match (self.is_responding, &mut self.outbound, &mut self.inbound) {

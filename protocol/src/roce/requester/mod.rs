@@ -3,6 +3,7 @@
 
 mod answers;
 mod run;
+mod train;
 
 use std::collections::VecDeque;
 use std::time::Duration;

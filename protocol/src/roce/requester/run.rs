@@ -38,7 +38,8 @@ impl Requester {
         let packet = queue.packet(cx, flow, request, sequence, 1).map_err(blame)?;
         let sent = outlet.send_run(Transmit { path, ..packet }, count).map_err(blame)?;
         if sent > 0 {
-            self.ledger.on_run(cx.now, sent, backlog - u64::from(sent * flow.mtu.bytes()));
+            let mtu = flow.mtu.bytes();
+            self.ledger.on_run(cx.now, (sent, mtu), backlog - u64::from(sent * mtu));
             self.unanswered_run += sent;
         }
         Ok(sent)

@@ -85,7 +85,7 @@ impl Outflow {
     #[inline]
     pub(super) fn on_run(&mut self, now: Instant, packets: u32, mtu: u32) {
         self.backlog = self.backlog.saturating_sub((packets * mtu).into());
-        self.ledger.on_run(now, packets, self.backlog);
+        self.ledger.on_run(now, (packets, mtu), self.backlog);
         self.unanswered_run += packets;
     }
 

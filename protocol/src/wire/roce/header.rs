@@ -400,7 +400,7 @@ impl Reader<'_> {
 trait Writer: Sized {
     fn put<const N: usize>(&mut self, field: [u8; N]);
 
-    #[inline]
+    #[inline(always)]
     fn optional<T>(&mut self, field: Option<T>, write: impl FnOnce(&mut Self, T)) {
         if let Some(field) = field {
             write(self, field);
