@@ -131,7 +131,7 @@ pub(crate) struct PathMeters(Option<Box<Vec<PathMeter>>>);
 
 impl PathMeters {
     /// Has `count` change a path's meter, if they are on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note(&mut self, path: PathId, count: impl FnOnce(&mut PathMeter)) {
         if let Some(all) = &mut self.0 {
             let index = usize::from(path.0);

@@ -179,7 +179,7 @@ impl Ledger {
     }
 
     /// What is in flight.
-    #[inline]
+    #[inline(always)]
     pub fn flight(&self) -> Flight {
         Flight {
             packets: (self.next - self.oldest) as u32 - self.arrived - self.lost,
@@ -199,21 +199,21 @@ impl Ledger {
     }
 
     /// The packets allowed in flight.
-    #[inline]
+    #[inline(always)]
     pub fn window(&self) -> u32 {
         self.congestion.window().min(self.max_window).max(1)
     }
 
     /// After how many packets to ask for an acknowledgement: several times per window and per round trip.
-    #[inline]
+    #[inline(always)]
     pub fn ack_interval(&self) -> u32 {
-        self.ack_interval_before(0)
+        (self.window() / 4).min(self.ack_interval.into())
     }
 
     /// The same with `backlog` bytes still to send. Where whole chunks leave at once, an
     /// acknowledgement for each costs a good part of the core, and a deep backlog hides the wait for
     /// every other one. On a slow path, the extension's probes fetch them sooner.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ack_interval_before(&self, backlog: u64) -> u32 {
         let bulk = self.bulk_ack_interval;
         let is_deep = backlog >= 2 * u64::from(bulk) * u64::from(self.mtu);
@@ -259,10 +259,12 @@ impl Ledger {
 
     /// The same for a message whose first packet has `bytes`. Equal short ones that leave together
     /// make one burst, and so keep their chunk.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_message(&mut self, now: Instant, bytes: u32) {
-        if self.chunk.left > 0 && !self.follows_its_like(now, bytes) {
-            self.on_boundary();
+        if (1..=self.chunk.size / 2).contains(&self.chunk.left)
+            && !self.follows_its_like(now, bytes)
+        {
+            self.chunk.left = 0;
         }
     }
 

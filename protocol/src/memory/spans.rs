@@ -34,6 +34,16 @@ fn walk(
     if done == len { Ok(()) } else { Err(Fault) }
 }
 
+#[inline(never)]
+fn gather(
+    memory: &impl Memory,
+    spans: &[Span],
+    offset: usize,
+    out: &mut [u8],
+) -> Result<(), Fault> {
+    walk(spans, offset, out.len(), |address, range| memory.read(address, &mut out[range]))
+}
+
 /// Copies `bytes` to `offset` of a list of spans.
 #[inline]
 pub(crate) fn scatter(
@@ -117,13 +127,16 @@ impl<'a> Source<'a> {
     /// Fills `out` with the next bytes. Fails if fewer remain.
     #[inline(always)]
     pub fn read(&mut self, memory: &impl Memory, out: &mut [u8]) -> Result<(), Fault> {
-        self.len = self.len.checked_sub(out.len()).ok_or(Fault)?;
-        let offset = self.offset;
-        self.offset += out.len();
-        if self.spans.is_empty() {
-            out.copy_from_slice(&self.inline[offset..self.offset]);
-            return Ok(());
+        let (offset, len) = (self.offset, out.len());
+        (self.offset, self.len) = (offset + len, self.len.checked_sub(len).ok_or(Fault)?);
+        match self.spans {
+            _ if len == 0 => {}
+            [] => out.copy_from_slice(&self.inline[offset..][..len]),
+            [first, ..] if offset + len <= first.len as usize => {
+                memory.read(first.host_address + offset as u64, out)?
+            }
+            spans => gather(memory, spans, offset, out)?,
         }
-        walk(self.spans, offset, out.len(), |address, range| memory.read(address, &mut out[range]))
+        Ok(())
     }
 }

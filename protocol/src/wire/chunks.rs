@@ -28,7 +28,7 @@ impl<'a> Chunks<'a> {
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.0.iter().map(|part| part.len()).sum()
     }
@@ -40,7 +40,7 @@ impl<'a> Chunks<'a> {
     }
 
     /// The first buffer, which must hold all of a frame's headers.
-    #[inline]
+    #[inline(always)]
     pub fn head(&self) -> &'a [u8] {
         self.0[0]
     }
@@ -70,6 +70,16 @@ impl<'a> Chunks<'a> {
     #[inline]
     pub(super) fn later_parts(&self) -> impl Iterator<Item = &'a [u8]> {
         self.0[1..].iter().copied().filter(|part| !part.is_empty())
+    }
+
+    /// Fills `out`, which must be equally long.
+    #[inline(always)]
+    pub(crate) fn copy_to(&self, out: &mut [u8]) {
+        let (head, mut rest) = out.split_at_mut(self.head().len());
+        head.copy_from_slice(self.head());
+        if !rest.is_empty() {
+            self.later_parts().for_each(|part| super::fields::Writer::bytes(&mut rest, part));
+        }
     }
 
     /// The bytes, copied into one buffer.
@@ -102,7 +112,7 @@ impl<'a> ChunksMut<'a> {
         Chunks(self.0.each_ref().map(|part| &**part))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn head(&mut self) -> &mut [u8] {
         self.0[0]
     }

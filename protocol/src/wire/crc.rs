@@ -7,46 +7,62 @@ const ONE: u32 = 1 << 31;
 /// x^-1, since x times this is the polynomial without its constant term.
 const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 
+/// Continues the CRC-32 `crc` over `bytes`. That of no bytes is 0.
+#[inline(never)]
+pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+    hasher.update(bytes);
+    hasher.finalize()
+}
+
 /// What each value of one input byte changes in a CRC, against a zero there.
 pub(super) struct Effect([u32; 256]);
 
 impl Effect {
     /// For the byte that this many others follow.
     pub(super) const fn before(bytes: usize) -> Self {
-        let (mut effects, mut byte) = ([0; 256], 0);
-        while byte < 256 {
-            let (mut effect, mut bits) = (byte as u32, 8 * (bytes + 1));
-            while bits > 0 {
-                (effect, bits) = (times_x(effect), bits - 1);
-            }
-            (effects[byte], byte) = (effect, byte + 1);
-        }
-        Self(effects)
+        Self::shifted(8 * (bytes as isize + 1))
     }
 
     /// What to change in the initial value instead, for the byte that follows this many others. So
     /// it is the same for any length.
     pub(super) const fn after(bytes: usize) -> Self {
+        Self::shifted(-8 * bytes as isize)
+    }
+
+    /// Each value times x to this `power`.
+    const fn shifted(power: isize) -> Self {
         let (mut effects, mut byte) = ([0; 256], 0);
         while byte < 256 {
-            let (mut effect, mut bits) = (byte as u32, 8 * bytes);
-            while bits > 0 {
-                (effect, bits) = ((effect << 1) ^ (INVERSE_X * (effect >> 31)), bits - 1);
+            let (mut effect, mut steps) = (byte as u32, power.abs());
+            while steps > 0 {
+                (effect, steps) =
+                    (if power > 0 { times_x(effect) } else { over_x(effect) }, steps - 1);
             }
             (effects[byte], byte) = (effect, byte + 1);
         }
         Self(effects)
     }
 
+    /// That of this value.
+    #[inline(always)]
+    pub(super) fn at(&self, byte: u8) -> u32 {
+        self.0[usize::from(byte)]
+    }
+
     /// That of a field with these `bytes`.
     #[inline]
     pub(super) fn of<const N: usize>(places: &[Self; N], bytes: [u8; N]) -> u32 {
-        places.iter().zip(bytes).fold(0, |sum, (place, byte)| sum ^ place.0[usize::from(byte)])
+        places.iter().zip(bytes).fold(0, |sum, (place, byte)| sum ^ place.at(byte))
     }
 }
 
 const fn times_x(value: u32) -> u32 {
     (value >> 1) ^ (POLYNOMIAL * (value & 1))
+}
+
+const fn over_x(value: u32) -> u32 {
+    (value << 1) ^ (INVERSE_X * (value >> 31))
 }
 
 /// The product of two polynomials, modulo CRC-32's.

@@ -46,7 +46,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Takes fields. Headers are measured by the code that writes them, so the two cannot disagree.
-pub(super) trait Writer {
+pub(super) trait Writer: Default {
     fn bytes(&mut self, field: &[u8]);
 
     #[inline(always)]

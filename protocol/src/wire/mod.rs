@@ -14,6 +14,7 @@ pub mod sounding;
 pub mod ub;
 
 pub use chunks::{Chunks, ChunksMut, MAX_CHUNKS};
+pub use crc::crc32;
 pub use reframe::Reframer;
 pub use seal::{Outgoing, Sealed, check_icrc_while};
 

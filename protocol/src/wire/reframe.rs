@@ -4,7 +4,7 @@
 //! between the right ICRC and the one for a guessed ID, run backwards to the ID's place, is the
 //! error of the guess. If that is wider than the ID's 16 bits, the packet is damaged.
 
-use super::crc::{multiply, rewind};
+use super::crc::{crc32, multiply, rewind};
 use super::seal::{ICRC_LEN, Seal};
 use crate::wire::envelope::{IP, IPV4_ID};
 use crate::wire::ip::{Envelope, Marking};
@@ -58,7 +58,7 @@ impl Reframer {
         let (body, &mut sealed) = frame.split_last_chunk_mut::<ICRC_LEN>()?;
         let transport = envelope.header_len();
         let unmasked = self.seal.swap_variant(body.get_mut(transport..)?, 0xFF);
-        let computed = self.seal.compute(std::iter::once(&body[IP..]));
+        let computed = crc32(self.seal.initial, &body[IP..]).to_le_bytes();
         self.seal.swap_variant(&mut body[transport..], unmasked);
         let difference = u32::from_le_bytes(computed) ^ u32::from_le_bytes(sealed);
         if difference == 0 {

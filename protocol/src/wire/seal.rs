@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use crc32fast::Hasher;
 use etherparse::{EtherType, Ipv4Header, Ipv6Header, UdpHeader};
 
-use super::crc::Effect;
+use super::crc::{Effect, crc32};
 use super::envelope::{IP, IPV4_VARIANT, IPV6_VARIANT};
 use super::ip::{Datagram, Envelope, Marking, Tag};
 use super::{ChunksMut, roce, ub};
@@ -19,9 +18,9 @@ const RESIDUE: u32 = 0x2144_DF1C;
 static IPV4_EFFECTS: [Effect; 6] = effects_of(IPV4_VARIANT);
 static IPV6_EFFECTS: [Effect; 7] = effects_of(IPV6_VARIANT);
 /// For the BTH's variant byte, behind each version of IP.
-static BTH_EFFECTS: [[Effect; 1]; 2] = [
-    [Effect::after(Ipv4Header::MIN_LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE)],
-    [Effect::after(Ipv6Header::LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE)],
+static BTH_EFFECTS: [Effect; 2] = [
+    Effect::after(Ipv4Header::MIN_LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE),
+    Effect::after(Ipv6Header::LEN + UdpHeader::LEN + roce::Bth::VARIANT_BYTE),
 ];
 
 /// What tells one protocol's ICRC from the other's.
@@ -40,18 +39,10 @@ impl Seal {
         Self { port: roce::PORT, initial: 0x2144_DF1C, variant: Some(roce::Bth::VARIANT_BYTE) };
     pub(super) const UB: Self = Self { port: ub::PORT, initial: 0, variant: None };
 
-    /// The ICRC, in wire order, of a packet whose variant fields are masked.
-    #[inline(always)]
-    pub(super) fn compute<'a>(self, parts: impl Iterator<Item = &'a [u8]>) -> [u8; ICRC_LEN] {
-        let mut crc = Hasher::new_with_initial(self.initial);
-        parts.for_each(|part| crc.update(part));
-        crc.finalize().to_le_bytes()
-    }
-
     /// The seal for what follows the masked `headers`.
     #[inline]
     pub(super) fn after(self, headers: &[u8]) -> Self {
-        Self { initial: u32::from_le_bytes(self.compute(std::iter::once(headers))), ..self }
+        Self { initial: crc32(self.initial, headers), ..self }
     }
 
     /// The same for headers that differ from those by this [`Effect`].
@@ -61,7 +52,7 @@ impl Seal {
     }
 
     /// Puts `byte` in the variant place of a transport header, and returns what was there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn swap_variant(self, header: &mut [u8], byte: u8) -> u8 {
         let place = self.variant.and_then(|offset| header.get_mut(offset));
         place.map_or(byte, |place| std::mem::replace(place, byte))
@@ -77,26 +68,36 @@ impl Seal {
         {
             return false;
         }
-        let mut crc = Hasher::new_with_initial(self.for_unmasked(start, ip_header.len()));
-        crc.update(start);
-        payload.later_parts().for_each(|part| crc.update(part));
-        crc.finalize() == RESIDUE
+        let crc = crc32(self.for_unmasked(start, ip_header.len()), start);
+        let is_whole = payload.head().len() == payload.len();
+        RESIDUE == if is_whole { crc } else { payload.later_parts().fold(crc, crc32) }
     }
 
     /// The initial value that gives an IP packet, just as it is, the CRC of its masked self. A masked
     /// copy of its headers would cost a stall and a CRC of its own.
     #[inline(always)]
     fn for_unmasked(self, packet: &[u8], ip_len: usize) -> u32 {
-        let masking = |(offset, bits): (usize, u8)| !packet[offset] & bits;
         let (outer, transport) = match ip_len {
-            Ipv4Header::MIN_LEN => {
-                (Effect::of(&IPV4_EFFECTS, IPV4_VARIANT.map(masking)), &BTH_EFFECTS[0])
-            }
-            _ => (Effect::of(&IPV6_EFFECTS, IPV6_VARIANT.map(masking)), &BTH_EFFECTS[1]),
+            Ipv4Header::MIN_LEN => (masking(packet, &IPV4_VARIANT, &IPV4_EFFECTS), &BTH_EFFECTS[0]),
+            _ => (masking(packet, &IPV6_VARIANT, &IPV6_EFFECTS), &BTH_EFFECTS[1]),
         };
-        let variant = self.variant.map(|offset| masking((ip_len + UdpHeader::LEN + offset, 0xFF)));
-        self.initial ^ outer ^ variant.map_or(0, |byte| Effect::of(transport, [byte]))
+        match self.variant {
+            Some(offset) => {
+                self.initial ^ outer ^ transport.at(!packet[ip_len + UdpHeader::LEN + offset])
+            }
+            None => self.initial ^ outer,
+        }
     }
+}
+
+/// The effect of setting the bits at these `places` of a packet.
+#[inline(always)]
+fn masking<const N: usize>(packet: &[u8], places: &[(usize, u8); N], effects: &[Effect; N]) -> u32 {
+    let mut sum = 0;
+    for (&(offset, bits), effect) in places.iter().zip(effects) {
+        sum ^= effect.at(!packet[offset] & bits);
+    }
+    sum
 }
 
 const fn effects_of<const N: usize>(places: [(usize, u8); N]) -> [Effect; N] {
@@ -129,9 +130,8 @@ pub fn check_icrc_while(
         return None;
     }
     let seal = if port == roce::PORT { Seal::ROCE } else { Seal::UB };
-    let mut crc = Hasher::new_with_initial(seal.for_unmasked(&frame[IP..], ip_len));
-    crc.update(frame.get(IP..start)?);
-    Some(fetch(&mut frame[start..], crc.finalize()) == RESIDUE)
+    let crc = crc32(seal.for_unmasked(&frame[IP..], ip_len), frame.get(IP..start)?);
+    Some(fetch(&mut frame[start..], crc) == RESIDUE)
 }
 
 /// The headers of either protocol.
@@ -175,19 +175,19 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
     }
 
     /// Seals it for this IPv4 ID in place of 0. The kernel numbers the segments of one send.
-    #[inline]
+    #[inline(always)]
     pub fn with_ip_id(self, ip_id: u16) -> Self {
         Self { ip_id, ..self }
     }
 
     /// Puts a tag before its IP header.
-    #[inline]
+    #[inline(always)]
     pub fn with_tag(self, tag: Option<Tag>) -> Self {
         Self { tag, ..self }
     }
 
     /// The length of the Ethernet frame.
-    #[inline]
+    #[inline(always)]
     pub fn frame_len(&self) -> usize {
         self.frame_len + self.tag_len()
     }
@@ -201,18 +201,29 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         &self,
         frame: &mut ChunksMut<'_>,
         marking: Marking,
-        read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
+        mut read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let ((payload, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
-        self.emit_tagged(
-            frame,
-            marking,
-            #[inline(always)]
-            |frame| {
-                frame.fill(payload..pad, read_payload)?;
-                Ok(H::SEAL.compute(frame.as_chunks().slice(IP..trailer).parts()))
-            },
-        )
+        if frame.head().len() >= self.frame_len() {
+            return self.emit_whole(
+                frame.head(),
+                marking,
+                #[inline(always)]
+                |frame| {
+                    read_payload(&mut frame[payload..pad])?;
+                    Ok(crc32(H::SEAL.initial, &frame[IP..trailer]))
+                },
+            );
+        }
+        assert!(frame.as_chunks().len() >= self.frame_len(), "the frame is too short");
+        let mut untagged = frame.skip(self.tag_len());
+        let variant = self.write_masked(untagged.head(), marking);
+        untagged.fill(payload..pad, read_payload)?;
+        untagged.write(pad, &[0; 3][..trailer - pad]);
+        let icrc = untagged.as_chunks().slice(IP..trailer).parts().fold(H::SEAL.initial, crc32);
+        untagged.write(trailer, &icrc.to_le_bytes());
+        self.unmask_and_tag(frame.head(), marking, variant);
+        Ok(())
     }
 
     /// Does the same but for a `hole` in the frame, which its caller takes straight to where the frame
@@ -231,16 +242,15 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
     ) -> Result<(), E> {
         let ((payload, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
         let (start, end) = (hole.start - self.tag_len(), hole.end - self.tag_len());
-        self.emit_tagged(
-            &mut frame.into(),
+        self.emit_whole(
+            frame,
             marking,
             #[inline(always)]
             |frame| {
-                let frame = frame.head();
                 read_payload(0, &mut frame[payload..start])?;
                 read_payload(end - payload, &mut frame[end..pad])?;
-                let initial = carry(start - payload, H::SEAL.after(&frame[IP..start]).initial)?;
-                Ok(Seal { initial, ..H::SEAL }.compute(std::iter::once(&frame[end..trailer])))
+                let crc = carry(start - payload, crc32(H::SEAL.initial, &frame[IP..start]))?;
+                Ok(crc32(crc, &frame[end..trailer]))
             },
         )
     }
@@ -250,44 +260,45 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         self.tag.map_or(0, |_| Tag::LEN)
     }
 
-    /// `seal` gets the frame without its tag, with masked headers and padding, and gives the ICRC.
+    /// For a frame in one buffer. `seal` gets that without its tag, with masked headers and padding,
+    /// and gives the ICRC.
     #[inline(always)]
-    fn emit_tagged<E>(
+    fn emit_whole<E>(
         &self,
-        frame: &mut ChunksMut<'_>,
+        frame: &mut [u8],
         marking: Marking,
-        seal: impl FnOnce(&mut ChunksMut<'_>) -> Result<[u8; ICRC_LEN], E>,
+        seal: impl FnOnce(&mut [u8]) -> Result<u32, E>,
     ) -> Result<(), E> {
-        self.emit_untagged(&mut frame.skip(self.tag_len()), marking, seal)?;
-        if let Some(tag) = self.tag {
-            frame.head().copy_within(Tag::LEN..Tag::LEN + Tag::OFFSET, 0);
-            frame.write(Tag::OFFSET, &tag.to_bytes());
-        }
+        let ((_, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
+        let untagged = &mut frame[self.tag_len()..][..self.frame_len];
+        let variant = self.write_masked(untagged, marking);
+        // The ICRC then replaces what is not padding.
+        untagged[pad..][..ICRC_LEN].fill(0);
+        let icrc = seal(untagged)?;
+        untagged[trailer..].copy_from_slice(&icrc.to_le_bytes());
+        self.unmask_and_tag(frame, marking, variant);
         Ok(())
     }
 
+    /// Writes the headers as the ICRC wants them, and returns the true value of the variant byte.
     #[inline(always)]
-    fn emit_untagged<E>(
-        &self,
-        frame: &mut ChunksMut<'_>,
-        marking: Marking,
-        seal: impl FnOnce(&mut ChunksMut<'_>) -> Result<[u8; ICRC_LEN], E>,
-    ) -> Result<(), E> {
+    fn write_masked(&self, untagged: &mut [u8], marking: Marking) -> u8 {
         let Self { envelope, header, payload: (payload, pad), frame_len, ip_id, .. } = *self;
-        let (transport, trailer) = (envelope.header_len(), frame_len - ICRC_LEN);
-        assert!(frame.as_chunks().len() >= frame_len, "the frame is too short");
-        let head = frame.head();
-        envelope.emit_masked(head, frame_len, marking.source_port, H::SEAL.port);
-        envelope.set_id(head, ip_id);
-        header.write(&mut head[transport..payload], trailer - pad);
-        let variant = H::SEAL.swap_variant(&mut head[transport..], 0xFF);
-        if pad < trailer {
-            frame.write(pad, &[0; 3][..trailer - pad]);
+        let transport = envelope.header_len();
+        envelope.emit_masked(untagged, frame_len, marking.source_port, H::SEAL.port);
+        envelope.set_id(untagged, ip_id);
+        header.write(&mut untagged[transport..payload], frame_len - ICRC_LEN - pad);
+        H::SEAL.swap_variant(&mut untagged[transport..], 0xFF)
+    }
+
+    #[inline(always)]
+    fn unmask_and_tag(&self, frame: &mut [u8], marking: Marking, variant: u8) {
+        let untagged = &mut frame[self.tag_len()..];
+        H::SEAL.swap_variant(&mut untagged[self.envelope.header_len()..], variant);
+        self.envelope.unmask(untagged, self.frame_len, marking.traffic_class);
+        if let Some(tag) = self.tag {
+            frame.copy_within(Tag::LEN..Tag::LEN + Tag::OFFSET, 0);
+            frame[Tag::OFFSET..][..Tag::LEN].copy_from_slice(&tag.to_bytes());
         }
-        let icrc = seal(frame)?;
-        frame.write(trailer, &icrc);
-        H::SEAL.swap_variant(&mut frame.head()[transport..], variant);
-        envelope.unmask(frame.head(), frame_len, marking.traffic_class);
-        Ok(())
     }
 }

@@ -254,7 +254,7 @@ impl Net {
     ) -> Result<AccessId, Error> {
         let (now, takes_shortcuts) = (self.now, self.takes_shortcuts);
         self.offer_shortcut(A, |device, regions, wire| match takes_shortcuts {
-            true => device.launch_access(now, regions, (peer, verb), bytes, wire),
+            true => device.launch_access(now, regions, (peer, &verb), bytes, wire),
             false => device.begin_access(now, regions, peer, verb, bytes),
         })
     }

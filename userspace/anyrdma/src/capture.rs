@@ -55,6 +55,14 @@ impl Capture {
         }
     }
 
+    /// The same for a frame in one buffer.
+    #[inline(always)]
+    pub(crate) fn record_whole(&mut self, frame: &[u8]) {
+        if self.is_on() {
+            self.record(frame.into());
+        }
+    }
+
     /// Writes out what is buffered, so that a process killed while idle leaves a whole file.
     #[inline]
     pub(crate) fn flush(&mut self) {

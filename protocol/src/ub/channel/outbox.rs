@@ -79,7 +79,7 @@ impl Outbox {
         self.queues.get_or_insert_default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn any(&self, holds: impl FnOnce(&Queues) -> bool) -> bool {
         self.queues.as_deref().is_some_and(holds)
     }
@@ -168,7 +168,7 @@ impl Outbox {
     }
 
     /// Whether the peer waits for something that has not left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_replies(&self) -> bool {
         self.any(|Queues { current, due_taacks, responses: [short, long], .. }| {
             matches!(current, Some((Load::Reply(_), ..)))
@@ -190,7 +190,7 @@ impl Outbox {
         self.awaiting < limits::TRANSACTIONS
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
         self.has_replies()
             || self.any(|Queues { current, turns, accesses, .. }| {

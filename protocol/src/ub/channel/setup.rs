@@ -201,9 +201,9 @@ impl Channels {
         Some(index)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::ub) fn takes_work(&self, now: Instant, index: Option<u32>) -> bool {
-        index.is_some_and(|index| self.table[index as usize].takes_work(now, self.settings.idle))
+        matches!(index, Some(index) if self.table[index as usize].takes_work(now, self.settings.idle))
     }
 
     /// Takes a message of the set-up between two entities.

@@ -93,7 +93,7 @@ impl Channels {
         &mut self,
         cx: &mut Context<'_>,
         (index, ticket): (u32, Ticket),
-        (request, payload): (impl FnOnce() -> Transaction, Source<'_>),
+        (request, payload): (impl Fn() -> Transaction, Source<'_>),
         outlet: &mut impl Outlet,
     ) -> Option<u32> {
         let index = index as usize;
@@ -107,7 +107,7 @@ impl Channels {
         }
         self.shares.turn_to(index, &cx.shared.counters);
         let load = Load::Request { ticket, is_fused: false };
-        let msn = sender.send_lone(cx, ends, load, (request(), payload), outlet).ok()?;
+        let msn = sender.send_lone(cx, ends, load, (request, payload), outlet).ok()?;
         self.note_debts(index);
         Some(msn)
     }

@@ -91,7 +91,7 @@ impl Device {
         verb: Verb,
         bytes: &[u8],
     ) -> Result<AccessId, Error> {
-        self.launch_access(now, regions, (peer, verb), bytes, &mut Shut)
+        self.launch_access(now, regions, (peer, &verb), bytes, &mut Shut)
     }
 
     /// Does the same, and sends it at once if nothing is ahead of it and `outlet` has room.
@@ -100,7 +100,7 @@ impl Device {
         &mut self,
         now: Instant,
         regions: &mut Regions,
-        (peer, verb): (PeerId, Verb),
+        (peer, verb): (PeerId, &Verb),
         bytes: &[u8],
         outlet: &mut impl Outlet,
     ) -> Result<AccessId, Error> {

@@ -43,7 +43,7 @@ impl Accesses {
         &mut self,
         cx: &mut Context<'_>,
         channels: &mut Channels,
-        (peer, verb): (PeerId, Verb),
+        (peer, verb): (PeerId, &Verb),
         bytes: &[u8],
         outlet: &mut impl Outlet,
     ) -> Result<AccessId, Error> {
@@ -59,7 +59,12 @@ impl Accesses {
         let mut msn = None;
         if let Some(channel) = channel {
             let (mut scratch, ticket) = ([0; _], Ticket { jetty: Self::JETTY, tassn: id.0 });
-            let content = (|| request(id.0, &verb, bytes), payload(&verb, bytes, &mut scratch));
+            let payload = payload(verb, bytes, &mut scratch);
+            let content = (
+                #[inline(always)]
+                || request(id.0, verb, bytes),
+                payload,
+            );
             msn = channels.launch(cx, (channel, ticket), content, outlet);
             if msn.is_none() {
                 channels.enlist_access(channel, id);
@@ -69,7 +74,7 @@ impl Accesses {
         bytes.clone_into(&mut copy);
         let outcome = channel.is_none().then_some(Status::NoChannel);
         let channel = channel.unwrap_or_default();
-        self.table.insert(id.0, Access { verb, bytes: copy, channel, msn, outcome });
+        self.table.insert(id.0, Access { verb: *verb, bytes: copy, channel, msn, outcome });
         Ok(id)
     }
 
@@ -141,8 +146,7 @@ impl Accesses {
             access.verb.fetches() && (offset, bytes.len()) == (0, access.bytes.len())
         };
         let access = self.find(attempt).filter(fits).ok_or(Status::BadResponse)?;
-        access.bytes.clear();
-        bytes.parts().for_each(|part| access.bytes.extend_from_slice(part));
+        bytes.copy_to(&mut access.bytes);
         Ok(())
     }
 

@@ -44,7 +44,7 @@ impl<T> Table<T> {
     }
 
     /// The TASSN for the next [`insert`](Self::insert).
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_tassn(&mut self) -> u16 {
         if 2 * self.len >= self.places.len() {
             self.grow();

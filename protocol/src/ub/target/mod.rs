@@ -88,8 +88,11 @@ impl Targets {
         claim: &mut Option<Claim>,
     ) -> Option<Reply> {
         let Arrival { from, request, is_first, is_last, .. } = *arrival;
-        let admitted = if is_first { self.admit(from, request) } else { Ok(()) };
-        let outcome = admitted.and_then(|()| self.apply(cx, memory, arrival, claim));
+        let is_sequenced = matches!(request.initiator, Initiator::Context(_));
+        let outcome = match (is_first && is_sequenced).then(|| self.admit(from, request)) {
+            Some(Err(verdict)) => Err(verdict),
+            _ => self.apply(cx, memory, arrival, claim),
+        };
         if outcome.is_ok() && !is_last {
             return None;
         }
@@ -101,12 +104,7 @@ impl Targets {
             Verdict::Early => counters.ub_too_early += 1,
             _ => counters.ub_refused += 1,
         }
-        let sequence =
-            outcome.and_then(|_| self.receives.sequence(from, request.initiator)).ok().flatten();
-        let is_fused = sequence.is_some_and(|sequence| {
-            sequence.on_executed(request.tassn);
-            sequence.mode == Mode::Rol
-        });
+        let is_fused = is_sequenced && outcome.is_ok() && self.on_executed(from, request);
         let (opcode, len, body) = match outcome {
             Ok(Some((len, body @ Body::Memory { .. }))) => (Opcode::READ_RESPONSE, len, body),
             Ok(Some((len, body))) => (Opcode::ATOMIC_RESPONSE, len, body),
@@ -120,11 +118,21 @@ impl Targets {
     }
 
     /// Whether the request's turn has come, as far as this end is the one to tell.
-    #[inline(always)]
+    #[inline]
     fn admit(&mut self, from: Eid, request: &Request) -> Result<(), Verdict> {
         self.receives
             .sequence(from, request.initiator)?
             .map_or(Ok(()), |sequence| sequence.admit(request))
+    }
+
+    /// Moves the request's sequence on. Returns whether the transport's acknowledgement is its answer.
+    #[inline]
+    fn on_executed(&mut self, from: Eid, request: &Request) -> bool {
+        let Ok(Some(sequence)) = self.receives.sequence(from, request.initiator) else {
+            return false;
+        };
+        sequence.on_executed(request.tassn);
+        sequence.mode == Mode::Rol
     }
 
     /// Returns the length and the body of a response.

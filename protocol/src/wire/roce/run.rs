@@ -1,9 +1,7 @@
 //! Packets from the middle of one message, side by side as a socket takes and gives them.
 
-use crc32fast::Hasher;
-
 use super::{Bth, PORT, Psn};
-use crate::wire::crc::Effect;
+use crate::wire::crc::{Effect, crc32};
 use crate::wire::envelope::{IP, IPV4_END, IPV4_ID};
 use crate::wire::ip::Envelope;
 use crate::wire::seal::{ICRC_LEN, Seal};
@@ -58,12 +56,7 @@ impl<'a> Run<'a> {
         out: &mut [u8],
         mut read_payload: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.emit_with_crc(out, |payload, crc| {
-            read_payload(payload)?;
-            let mut hasher = Hasher::new_with_initial(crc);
-            hasher.update(payload);
-            Ok(hasher.finalize())
-        })
+        self.emit_with_crc(out, |payload, crc| read_payload(payload).map(|()| crc32(crc, payload)))
     }
 
     /// The same, where `carry` also continues the CRC-32 that it gets over the payload that it reads.
@@ -89,7 +82,7 @@ impl<'a> Run<'a> {
         let datagrams = bytes.chunks_exact(self.datagram_len());
         datagrams.zip(self.heads()).map_while(|(datagram, (bth, seal))| {
             let (payload, icrc) = datagram.strip_prefix(&bth)?.split_last_chunk()?;
-            (seal.compute(std::iter::once(payload)) == *icrc).then_some(payload)
+            (crc32(seal.initial, payload).to_le_bytes() == *icrc).then_some(payload)
         })
     }
 

@@ -167,7 +167,7 @@ impl Verdict {
     pub const MAX_MERGED: u8 = 32;
 
     /// The verdict with this RSPST and RSPINFO.
-    #[inline]
+    #[inline(always)]
     pub fn new(status: u8, info: u8) -> Self {
         match (status, info) {
             (0, more) => Self::Success { more },
@@ -180,7 +180,7 @@ impl Verdict {
     }
 
     /// RSPST and RSPINFO.
-    #[inline]
+    #[inline(always)]
     pub fn fields(self) -> (u8, u8) {
         match self {
             Self::Success { more } => (0, more),
@@ -239,7 +239,7 @@ impl Transaction {
                 let (status, info) = verdict.fields();
                 out.u32(put(opcode.0, 24, 8) | u32::from(*tassn));
                 out.u32(put(status, 29, 3) | put(info, 24, 5) | put(*initiator, 0, ID_BITS));
-                offset.iter().for_each(|&offset| out.u32(put(offset, 0, 24)));
+                write_offset(out, *offset);
             }
         }
     }
@@ -314,11 +314,13 @@ impl Request {
                     Initiator::Context(id) => typed(id, true),
                 },
         );
-        self.vendor.iter().for_each(|&word| out.u32(word));
+        if let Some(word) = self.vendor {
+            out.u32(word);
+        }
         if let Some(Target { id, is_group, hint }) = self.target {
             out.u32(put(hint, 24, 8) | typed(id, is_group));
         }
-        self.offset.iter().for_each(|&offset| out.u32(put(offset, 0, 24)));
+        write_offset(out, self.offset);
         if let Some(Range { address, token_id, len }) = self.memory {
             write_place(out, address, token_id);
             out.u32(len);
@@ -333,21 +335,30 @@ impl Request {
             out.u32(token);
             out.u64(value);
         }
-        self.token.iter().for_each(|&token| out.u32(token));
+        if let Some(token) = self.token {
+            out.u32(token);
+        }
     }
 }
 
-#[inline]
+#[inline(always)]
 fn read_offset(reader: &mut Reader<'_>) -> Result<u32, Malformed> {
     reader.u32().map(|word| get(word, 0, 24))
 }
 
-#[inline]
+#[inline(always)]
+fn write_offset(out: &mut impl Writer, offset: Option<u32>) {
+    if let Some(offset) = offset {
+        out.u32(put(offset, 0, 24));
+    }
+}
+
+#[inline(always)]
 fn read_token_id(reader: &mut Reader<'_>) -> Result<u32, Malformed> {
     reader.u32().map(|word| get(word, 8, ID_BITS))
 }
 
-#[inline]
+#[inline(always)]
 fn write_place(out: &mut impl Writer, address: u64, token_id: u32) {
     out.u64(address);
     out.u32(put(token_id, 8, ID_BITS));

@@ -147,6 +147,8 @@ pub enum Ack {
 /// All headers of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
+// Each variant's RTPH then lies in the same place.
+#[repr(C, u8)]
 pub enum Header {
     /// A packet outside any channel, with the EIDs of its sender and its recipient.
     Unreliable { eids: Option<(Eid, Eid)>, transaction: Transaction },
@@ -182,7 +184,7 @@ impl Header {
     }
 
     /// The RTPH, unless the packet has a UTPH.
-    #[inline]
+    #[inline(always)]
     pub fn rtph(&self) -> Option<&Rtph> {
         match self {
             Self::Unreliable { .. } => None,
@@ -204,11 +206,12 @@ impl Header {
     }
 
     /// The slot of the process that it is for.
-    #[inline]
+    #[inline(always)]
     pub fn slot(&self) -> u8 {
-        match self {
-            Self::Unreliable { eids: Some((_, to)), .. } => to.slot(),
-            _ => self.rtph().map_or(0, |rtph| (rtph.destination.0 >> 16) as u8),
+        match (self.rtph(), self) {
+            (Some(rtph), _) => (rtph.destination.0 >> 16) as u8,
+            (None, Self::Unreliable { eids: Some((_, to)), .. }) => to.slot(),
+            _ => 0,
         }
     }
 
@@ -281,7 +284,7 @@ impl Header {
     #[inline(always)]
     pub(super) fn emit(&self, out: &mut impl Writer, pad: usize) {
         let Self::Reliable { rtph, is_last, wants_ack, transaction } = self else {
-            return self.emit_other(out, pad);
+            return *out = self.emit_other(std::mem::take(out), pad);
         };
         let first = put(*is_last, 31, 1) | put(RELIABLE, 24, 7) | put(pad as u32, 20, 2);
         let third = put(*wants_ack, 31, 1) | put(transaction.is_none(), 30, 1);
@@ -292,8 +295,8 @@ impl Header {
     }
 
     /// The headers of any but a data packet.
-    #[inline(always)]
-    fn emit_other(&self, out: &mut impl Writer, pad: usize) {
+    #[inline(never)]
+    fn emit_other<W: Writer>(&self, mut out: W, pad: usize) -> W {
         let next =
             if matches!(self, Self::Unreliable { eids: Some(_), .. }) { WITH_EIDS } else { 0 };
         let first = put(self.opcode(), 24, 7) | put(pad as u32, 20, 2) | put(next, 16, 4);
@@ -325,8 +328,9 @@ impl Header {
             _ => {}
         }
         if let Self::Unreliable { transaction, .. } = self {
-            transaction.emit(out);
+            transaction.emit(&mut out);
         }
+        out
     }
 }
 

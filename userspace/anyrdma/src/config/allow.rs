@@ -31,19 +31,13 @@ impl AllowList {
     }
 
     /// Whether packets from `ip` are taken.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, ip: IpAddr) -> bool {
-        self.admits_at(&ip)
-    }
-
-    /// The same without a copy of an address that has only just been written, which would stall.
-    #[inline]
-    pub(crate) fn admits_at(&self, ip: &IpAddr) -> bool {
         self.0.is_empty() || self.has(ip)
     }
 
     #[inline(never)]
-    fn has(&self, &ip: &IpAddr) -> bool {
+    fn has(&self, ip: IpAddr) -> bool {
         let before = &self.0[..self.0.partition_point(|network| network.network() <= ip)];
         before.last().is_some_and(|network| network.contains(&ip))
     }

@@ -72,14 +72,14 @@ impl Engine {
     pub(crate) fn begin_access(
         &mut self,
         peer: PeerId,
-        verb: Verb,
+        verb: &Verb,
         bytes: &[u8],
     ) -> Result<AccessId, ub::Error> {
         let (now, is_clear) = (now(), self.links.pacer.is_none() && !self.has_any_data());
         let (ub, regions) = (self.ub.as_mut().expect(STARTED), self.device.regions());
         let access = match is_clear {
             true => ub.launch_access(now, regions, (peer, verb), bytes, &mut self.links),
-            false => ub.begin_access(now, regions, peer, verb, bytes),
+            false => ub.begin_access(now, regions, peer, *verb, bytes),
         }?;
         self.send_posts(now);
         self.hand_over_leftovers();

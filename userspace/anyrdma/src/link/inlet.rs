@@ -219,7 +219,7 @@ impl Inlet<'_> {
     /// Whether its source is on the allow-list. If not, it is counted.
     #[inline(always)]
     pub(crate) fn allows(&mut self, datagram: &Datagram<'_>) -> bool {
-        let is_allowed = self.intake.allow.admits_at(&datagram.source);
+        let is_allowed = self.intake.allow.admits(datagram.source);
         if !is_allowed {
             self.counters.dropped_not_allowed += 1;
         }
@@ -234,7 +234,7 @@ impl Inlet<'_> {
         }
         let is_ours = self.intake.addresses.contains(&datagram.destination);
         if is_ours {
-            self.capture.record(frame.into());
+            self.capture.record_whole(frame);
         } else {
             self.counters.dropped_wrong_address += 1;
         }

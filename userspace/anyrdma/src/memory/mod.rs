@@ -11,6 +11,7 @@ use std::ops::RangeInclusive;
 use std::ptr;
 
 use anyrdma_protocol::memory::{Atomic, Fault, Memory, Source};
+use anyrdma_protocol::wire::crc32;
 
 pub(crate) use guarded::{catch_faults, should_copy_with_crc};
 pub(crate) use shared::SharedMemory;
@@ -42,15 +43,12 @@ impl HostMemory {
                 guarded::copy_with_crc(out.as_mut_ptr(), pointer(address), len, crc, false)
             };
         }
-        source.read(self, out)?;
-        let mut hasher = crc32fast::Hasher::new_with_initial(crc);
-        hasher.update(out);
-        Ok(hasher.finalize())
+        source.read(self, out).map(|()| crc32(crc, out))
     }
 }
 
 impl Memory for HostMemory {
-    #[inline]
+    #[inline(always)]
     fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
         prefetch_next(address, out.len());
         // SAFETY: see the type. `out` is exclusive, so it cannot overlap.

@@ -61,13 +61,13 @@ impl SharedMemory {
     }
 
     /// Whatever was written before this value was stored shows afterwards.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn load(&self, offset: usize) -> u64 {
         // SAFETY: `at` and `word` check that the range is in the mapping, here and below.
         self.note(unsafe { guarded::load(self.word(offset)) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn store(&self, offset: usize, value: u64) {
         // SAFETY: see `load`.
         self.note(unsafe { guarded::store(self.word(offset), value) });
@@ -86,13 +86,13 @@ impl SharedMemory {
         self.note(found.map(|found| found == expected))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, offset: usize, out: &mut [u8]) {
         // SAFETY: see `load`. No slice points into the mapping, so the two cannot overlap.
         self.note(unsafe { guarded::copy(out.as_mut_ptr(), self.at(offset, out.len()), out.len()) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: see `read`.
         self.note(unsafe {
@@ -151,19 +151,19 @@ impl SharedMemory {
         guarded::claim(self.start.wrapping_add(offset));
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         self.start.wrapping_add(offset)
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&self, offset: usize) -> *mut u64 {
         assert!(offset.is_multiple_of(8));
         self.at(offset, 8).cast()
     }
 
-    #[inline]
+    #[inline(always)]
     fn note<T: Default>(&self, outcome: Result<T, Fault>) -> T {
         outcome.inspect_err(|_| self.has_faulted.set(true)).unwrap_or_default()
     }

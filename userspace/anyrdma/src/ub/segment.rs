@@ -152,13 +152,13 @@ impl RemoteSegment {
     /// Fills `out`, of up to [`limits::ACCESS`] bytes, from `offset`.
     #[inline]
     pub fn load_bytes(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.fetch(Verb::Read(self.at(offset).inner), out)
+        self.fetch(&Verb::Read(self.at(offset).inner), out)
     }
 
     /// Puts up to [`limits::ACCESS`] bytes at `offset`.
     #[inline]
     pub fn store_bytes(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let access = self.begin(Verb::Write(self.at(offset).inner, Then::Nothing), bytes)?;
+        let access = self.begin(&Verb::Write(self.at(offset).inner, Then::Nothing), bytes)?;
         self.finish(access, &mut [])
     }
 
@@ -183,16 +183,16 @@ impl RemoteSegment {
     }
 
     fn atomic<T: Word>(&self, offset: u64, atomic: Atomic) -> Result<T> {
-        T::filled_by(|old| self.fetch(Verb::Atomic(self.at(offset).inner, atomic), old))
+        T::filled_by(|old| self.fetch(&Verb::Atomic(self.at(offset).inner, atomic), old))
     }
 
     #[inline]
-    fn fetch(&self, verb: Verb, out: &mut [u8]) -> Result<()> {
+    fn fetch(&self, verb: &Verb, out: &mut [u8]) -> Result<()> {
         self.finish(self.begin(verb, out)?, out)
     }
 
     #[inline(always)]
-    fn begin(&self, verb: Verb, bytes: &[u8]) -> Result<ub::AccessId, Refusal> {
+    fn begin(&self, verb: &Verb, bytes: &[u8]) -> Result<ub::AccessId, Refusal> {
         self.peer.handle.try_with(|engine| engine.begin_access(self.peer.id, verb, bytes))
     }
 

@@ -103,7 +103,7 @@ impl Sender {
         self.sent.len() + 1 < limits::WINDOW as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
         self.ledger.has_resend() || self.outbox.has_work()
     }
@@ -315,7 +315,7 @@ impl Sender {
     }
 
     /// Completes the acknowledged ROL transactions that no refusal on its way can be about.
-    #[inline]
+    #[inline(always)]
     pub(super) fn confirm(
         &mut self,
         cx: &mut Context<'_>,

@@ -28,17 +28,19 @@ impl Sender {
     ) {
         let Reply { answer, len, body } = reply;
         let mut scratch = Scratch::default();
-        let has_left = answer.opcode != Opcode::TAACK
+        if answer.opcode != Opcode::TAACK
             && self.is_clear(cx.now, ends, len, outlet)
-            && payload_of(cx, targets, body, (0, len), &mut scratch)
-                .and_then(|payload| {
-                    let transaction = Transaction::Answer(answer);
-                    self.send_lone(cx, ends, Load::Reply(reply), (transaction, payload), outlet)
-                })
-                .is_ok();
-        if !has_left {
-            self.outbox.reply(reply);
+            && let Ok(payload) = payload_of(cx, targets, body, (0, len), &mut scratch)
+            && let content = (
+                #[inline(always)]
+                || Transaction::Answer(answer),
+                payload,
+            )
+            && self.send_lone(cx, ends, Load::Reply(reply), content, outlet).is_ok()
+        {
+            return;
         }
+        self.outbox.reply(reply);
     }
 
     /// Whether an operation with `len` bytes of payload can leave now, as one packet that overtakes
@@ -67,7 +69,7 @@ impl Sender {
         cx: &mut Context<'_>,
         ends: &Ends,
         load: Load,
-        (transaction, payload): (Transaction, Source<'_>),
+        (transaction, payload): (impl Fn() -> Transaction, Source<'_>),
         outlet: &mut impl Outlet,
     ) -> Result<u32, Fault> {
         let (run, has_fused) = self.unanswered_run;
@@ -83,7 +85,7 @@ impl Sender {
                 rtph: ends.rtph(self.ledger.fresh(), msn),
                 is_last: true,
                 wants_ack,
-                transaction: Some(transaction),
+                transaction: Some(transaction()),
             },
             payload,
         })?;

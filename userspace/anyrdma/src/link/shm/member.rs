@@ -64,10 +64,10 @@ impl Member {
     }
 
     /// The seat of `slot`, if somebody has it or has died in it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn occupied(&self, slot: u8) -> Option<Seat> {
-        let is_taken = |seat: &Seat| self.memory.load(seat.at(Field::Token)) != 0;
-        Seat::of_slot(slot).filter(|_| !self.is_broken()).filter(is_taken)
+        let seat = Seat::of_slot(slot)?;
+        (!self.is_broken() && self.memory.load(seat.at(Field::Token)) != 0).then_some(seat)
     }
 
     #[inline]

@@ -24,7 +24,7 @@ use anyrdma_protocol::multipath::PathId;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::{Egress, Inlet, Link, LinkCounters, LinkKind, MAX_FRAME, Packet, RECEIVE_BATCH};
+use super::{Inlet, Link, LinkCounters, LinkKind, MAX_FRAME, Packet, RECEIVE_BATCH};
 use crate::Config;
 use crate::capture::Capture;
 use attention::{Attention, change_senders};
@@ -251,7 +251,7 @@ impl Link for ShmLink {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        self.writing().stage(envelope, packet, capture)
+        self.writing().stage_any(envelope, packet, capture)
     }
 
     fn flush(&mut self, now: Instant) -> bool {

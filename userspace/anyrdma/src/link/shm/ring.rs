@@ -31,7 +31,7 @@ const TRAILER: usize = 3 + 4;
 const _: () = assert!(*CRC_COPIES.start() <= BULK - HEADERS && MAX_FRAME <= *CRC_COPIES.end());
 
 pub(super) const fn record_len(frame_len: usize) -> usize {
-    (PREFIX + frame_len).next_multiple_of(ALIGNMENT)
+    (PREFIX + frame_len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
 }
 
 /// Room for one record, in private memory.

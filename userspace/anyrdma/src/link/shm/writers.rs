@@ -98,6 +98,23 @@ impl Writing<'_> {
         );
     }
 
+    /// Like [`stage`](Egress::stage), but quicker for a long payload.
+    #[inline(always)]
+    pub(super) fn stage_any(
+        &mut self,
+        envelope: &Envelope,
+        packet: &impl Packet,
+        capture: &mut Capture,
+    ) -> Result<(), Fault> {
+        let len = packet.payload().len();
+        // A capture needs whole frames.
+        let is_bulk = len >= BULK && should_copy_with_crc(len) && !capture.is_on();
+        if is_bulk && self.push_bulk(envelope, packet) {
+            return Ok(());
+        }
+        self.stage(envelope, packet, capture)
+    }
+
     /// Takes a long payload from its memory straight into the ring. Returns whether the packet is
     /// dealt with. If not, the usual way will also find whose fault that was.
     #[inline(never)]
@@ -213,19 +230,13 @@ impl Egress for Writing<'_> {
         packet: &impl Packet,
         capture: &mut Capture,
     ) -> Result<(), Fault> {
-        let len = packet.payload().len();
-        // A capture needs whole frames.
-        let is_bulk = len >= BULK && should_copy_with_crc(len) && !capture.is_on();
-        if is_bulk && self.push_bulk(envelope, packet) {
-            return Ok(());
-        }
         let Outline { slot, traffic_class, .. } = packet.outline(envelope);
         let outgoing = packet.outgoing(envelope);
         let frame_len = outgoing.frame_len();
         let frame = self.writers.record.frame(frame_len);
         let marking = Marking { source_port: SOURCE_PORT, traffic_class };
         packet.emit_as(&outgoing, marking, &mut ChunksMut::from(&mut *frame))?;
-        capture.record((&*frame).into());
+        capture.record_whole(frame);
         self.push(slot, frame_len);
         Ok(())
     }

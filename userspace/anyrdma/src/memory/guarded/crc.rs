@@ -1,12 +1,12 @@
 //! A copy that takes a CRC-32 on its way, so that the arithmetic is done while cache lines travel.
 //!
 //! Either way leaves a few hundred bytes with the same remainder as all that it has copied, and
-//! `crc32fast` finishes those.
+//! [`crc32`] finishes those.
 
 use std::mem::MaybeUninit;
 
 use anyrdma_protocol::memory::Fault;
-use crc32fast::Hasher;
+use anyrdma_protocol::wire::crc32;
 
 use super::{anyrdma_divide, anyrdma_divide_streaming, anyrdma_fold};
 use crate::memory::{CRC_BLOCK, CRC_COPIES};
@@ -102,9 +102,7 @@ unsafe fn divide(
 /// The old register has gone into `remainder`, so this starts from one of zeros.
 #[inline]
 fn finish(remainder: &[u8]) -> u32 {
-    let mut hasher = Hasher::new_with_initial(!0);
-    hasher.update(remainder);
-    hasher.finalize()
+    crc32(!0, remainder)
 }
 
 #[cfg(test)]
@@ -124,10 +122,9 @@ mod tests {
             // SAFETY: both are ours, and long enough.
             let found = unsafe { copy_with_crc(to, bytes.as_ptr(), len, crc, streams) };
             super::super::end_streams();
-            let (mut hasher, mut expected) = (Hasher::new_with_initial(crc), [0; _]);
-            hasher.update(bytes);
+            let mut expected = [0; _];
             expected[start..][..len].copy_from_slice(bytes);
-            assert!(found == Ok(hasher.finalize()) && target.0 == expected, "{len} bytes");
+            assert!(found == Ok(crc32(crc, bytes)) && target.0 == expected, "{len} bytes");
         }
     }
 }

@@ -126,10 +126,11 @@ global_asm!(
     ".endm",
     "anyrdma_division anyrdma_divide, vmovups",
     "anyrdma_division anyrdma_divide_streaming, vmovntps",
-    "anyrdma_label anyrdma_stream",
+    ".macro anyrdma_lines name, store",
+    "anyrdma_label \\name",
     "5:  .irp offset, 0, 16, 32, 48",
     "    movups xmm0, xmmword ptr [rsi + \\offset]",
-    "    movntps xmmword ptr [rdi + \\offset], xmm0",
+    "    \\store xmmword ptr [rdi + \\offset], xmm0",
     "    .endr",
     "    add rsi, 64",
     "    add rdi, 64",
@@ -137,6 +138,9 @@ global_asm!(
     "    ja 5b",
     "    xor edx, edx",
     "    ret",
+    ".endm",
+    "anyrdma_lines anyrdma_copy_lines, movups",
+    "anyrdma_lines anyrdma_stream, movntps",
     "anyrdma_label anyrdma_store_byte",
     "    mov byte ptr [rdi], sil",
     "    xor edx, edx",
@@ -195,6 +199,7 @@ unsafe extern "C" {
         sums: *const u8,
         out: *mut u8,
     ) -> Outcome;
+    fn anyrdma_copy_lines(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_stream(to: *mut u8, from: *const u8, len: usize) -> Outcome;
     fn anyrdma_store_byte(to: *mut u8, byte: u8) -> Outcome;
     fn anyrdma_load(from: *const u64) -> Outcome;
@@ -205,14 +210,18 @@ unsafe extern "C" {
 }
 
 impl Outcome {
-    #[inline]
+    #[inline(always)]
     fn result(self) -> Result<u64, Fault> {
         if self.faulted == 0 { Ok(self.value) } else { Err(Fault) }
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+    if matches!(len, 64 | 128 | 192 | 256) {
+        // SAFETY: see below.
+        return unsafe { anyrdma_copy_lines(to, from, len) }.result().map(drop);
+    }
     let is_long = len > *WIDE_COPIES.end() && !has_quick_string_copy();
     let is_wide = (WIDE_COPIES.contains(&len) || is_long) && is_x86_feature_detected!("avx2");
     let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
@@ -258,7 +267,7 @@ pub(super) unsafe fn store_last(to: *mut u8, byte: u8) -> Result<(), Fault> {
     unsafe { anyrdma_store_byte(to, byte) }.result().map(drop)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn load(from: *const u64) -> Result<u64, Fault> {
     let (value, faulted);
     // SAFETY: see `copy`. It changes no other register, so a loop that polls can keep its own.
@@ -268,10 +277,14 @@ pub(super) unsafe fn load(from: *const u64) -> Result<u64, Fault> {
     Outcome { value, faulted }.result()
 }
 
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn store(to: *mut u64, value: u64) -> Result<(), Fault> {
-    // SAFETY: see `copy`.
-    unsafe { anyrdma_store(to, value) }.result().map(drop)
+    let faulted;
+    // SAFETY: see `load`.
+    unsafe {
+        asm!("call {}", sym anyrdma_store, in("rdi") to, in("rsi") value, out("rdx") faulted)
+    };
+    Outcome { value, faulted }.result().map(drop)
 }
 
 pub(super) unsafe fn fetch_add(word: *mut u64, addend: u64) -> Result<u64, Fault> {
