@@ -11,6 +11,12 @@ impl Instant {
     /// The origin.
     pub const ZERO: Self = Self(0);
 
+    /// That long after the origin.
+    #[inline]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
     /// Spares a hot path the divisions of a `Duration`.
     #[inline]
     pub(crate) fn after_nanos(self, nanos: u64) -> Self {

@@ -29,7 +29,7 @@ pub struct Incoming<'a> {
 
 impl<'a> Incoming<'a> {
     /// The packet that `datagram` held.
-    #[inline]
+    #[inline(always)]
     pub fn new(datagram: &Datagram<'a>, packet: Packet<'a>) -> Self {
         Self {
             packet,

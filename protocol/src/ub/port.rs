@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use crate::Instant;
 use crate::delivery::Spread;
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
@@ -52,14 +53,14 @@ pub struct Incoming<'a> {
 
 impl<'a> Incoming<'a> {
     /// The packet that `datagram` held.
-    #[inline]
+    #[inline(always)]
     pub fn new(datagram: &Datagram<'_>, packet: &'a Packet<'a>, way_back: WayBack) -> Self {
         let Datagram { source, destination, traffic_class, tag, .. } = *datagram;
         Self::unframed(packet, (source, destination), (traffic_class, tag), way_back)
     }
 
     /// A packet that never was in a frame, as in a simulator.
-    #[inline]
+    #[inline(always)]
     pub fn unframed(
         packet: &'a Packet<'a>,
         (source, destination): (IpAddr, IpAddr),
@@ -108,6 +109,13 @@ pub trait Outlet {
 
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
+
+    /// When a packet has left that went at once, as a load does. A caller that has given only a
+    /// rough `now`, so that the packet need not wait for the clock, reads that here.
+    #[inline(always)]
+    fn departure(&mut self, now: Instant) -> Instant {
+        now
+    }
 }
 
 /// An outlet with no room, for callers that send only when they poll.

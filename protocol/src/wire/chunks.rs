@@ -51,7 +51,12 @@ impl<'a> Chunks<'a> {
         if let Some(bytes) = self.head().get(range.clone()) {
             return bytes.into();
         }
-        self.slice_across(range)
+        match self.0 {
+            [head, [], []] => {
+                head.get(range.start..range.end.min(head.len())).unwrap_or_default().into()
+            }
+            _ => self.slice_across(range),
+        }
     }
 
     #[cold]
@@ -67,7 +72,7 @@ impl<'a> Chunks<'a> {
     }
 
     /// Those after the first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn later_parts(&self) -> impl Iterator<Item = &'a [u8]> {
         self.0[1..].iter().copied().filter(|part| !part.is_empty())
     }
@@ -89,7 +94,7 @@ impl<'a> Chunks<'a> {
 }
 
 impl<'a> From<&'a [u8]> for Chunks<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
         Self([bytes, &[], &[]])
     }
@@ -155,7 +160,7 @@ impl<'a> ChunksMut<'a> {
 }
 
 impl<'a> From<&'a mut [u8]> for ChunksMut<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(bytes: &'a mut [u8]) -> Self {
         Self([bytes, &mut [], &mut []])
     }

@@ -184,7 +184,7 @@ impl<'a> Datagram<'a> {
     }
 
     /// Fails unless the IP and UDP lengths agree and all of the payload is there.
-    #[inline]
+    #[inline(always)]
     pub fn check_length(&self) -> Result<(), Malformed> {
         self.damage.map_or(Ok(()), Err)
     }

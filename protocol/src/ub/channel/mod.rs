@@ -118,7 +118,7 @@ impl Channel {
     /// Whether the peer is sure to keep it for as long as a new request may need.
     #[inline]
     fn takes_work(&self, now: Instant, idle: Duration) -> bool {
-        self.sender.outbox.claims > 0 || now - self.last_heard < idle
+        self.sender.outbox.claims > 0 || now < self.last_heard + idle
     }
 
     #[inline]

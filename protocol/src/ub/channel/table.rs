@@ -106,7 +106,7 @@ impl Channels {
             return None;
         }
         self.shares.turn_to(index, &cx.shared.counters);
-        let load = Load::Request { ticket, is_fused: false };
+        let load = || Load::Request { ticket, is_fused: false };
         let msn = sender.send_lone(cx, ends, load, (request, payload), outlet).ok()?;
         self.note_debts(index);
         Some(msn)

@@ -360,33 +360,39 @@ const CNP_RESERVED: usize = 16;
 struct Reader<'a>(&'a [u8]);
 
 impl Reader<'_> {
+    #[inline(always)]
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (field, rest) = self.0.split_first_chunk().ok_or(Malformed::Truncated)?;
         self.0 = rest;
         Ok(*field)
     }
 
+    #[inline(always)]
     fn when<T>(
         &mut self,
         present: bool,
         read: impl FnOnce(&mut Self) -> Result<T, Malformed>,
     ) -> Result<Option<T>, Malformed> {
-        present.then(|| read(self)).transpose()
+        Ok(if present { Some(read(self)?) } else { None })
     }
 
+    #[inline(always)]
     fn u32(&mut self) -> Result<u32, Malformed> {
         self.take().map(u32::from_be_bytes)
     }
 
+    #[inline(always)]
     fn u64(&mut self) -> Result<u64, Malformed> {
         self.take().map(u64::from_be_bytes)
     }
 
+    #[inline(always)]
     fn reth(&mut self) -> Result<Reth, Malformed> {
         let (address, key, len) = (self.u64()?, Key(self.u32()?), self.u32()?);
         Ok(Reth { address, key, len })
     }
 
+    #[inline(always)]
     fn aeth(&mut self) -> Result<Aeth, Malformed> {
         let [syndrome, m0, m1, m2] = self.take()?;
         Ok(Aeth {

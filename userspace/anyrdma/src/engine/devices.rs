@@ -5,6 +5,7 @@ use anyrdma_protocol::memory::Regions;
 use anyrdma_protocol::roce::{self, CqId};
 use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
 
+use super::clock::rough_now;
 use super::{Engine, SETTLE_TIMEOUT, now};
 
 const STARTED: &str = "every Unified Bus object comes from a context";
@@ -75,13 +76,15 @@ impl Engine {
         verb: &Verb,
         bytes: &[u8],
     ) -> Result<AccessId, ub::Error> {
-        let (now, is_clear) = (now(), self.links.pacer.is_none() && !self.has_any_data());
+        // The precise time is read once the request is on its way.
+        let recently = rough_now().max(self.last_round).max(self.last_traffic);
+        let is_clear = self.links.pacer.is_none() && !self.has_any_data();
         let (ub, regions) = (self.ub.as_mut().expect(STARTED), self.device.regions());
         let access = match is_clear {
-            true => ub.launch_access(now, regions, (peer, verb), bytes, &mut self.links),
-            false => ub.begin_access(now, regions, peer, *verb, bytes),
+            true => ub.launch_access(recently, regions, (peer, verb), bytes, &mut self.links),
+            false => ub.begin_access(recently, regions, peer, *verb, bytes),
         }?;
-        self.send_posts(now);
+        self.send_posts(now());
         self.hand_over_leftovers();
         Ok(access)
     }

@@ -5,6 +5,7 @@
 
 mod ack_hold;
 mod background;
+mod clock;
 mod connections;
 mod devices;
 mod echo;
@@ -29,7 +30,6 @@ use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::roce::{Mtu, Qpn};
 use memmap2::MmapRaw;
 use rustc_hash::FxHashMap;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::helper::Flag;
 use crate::host::Interface;
@@ -43,6 +43,7 @@ use switchboard::Switchboard;
 use watch::Watch;
 
 pub(crate) use background::without_signals;
+pub(crate) use clock::now;
 pub use connections::Sink;
 pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;
@@ -54,19 +55,13 @@ const POST_BATCH: (u16, u16) = (32, 64);
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
 const SPINNING_POLLS: u32 = 32;
-/// How often one round looks for the answer to a load or a store.
-const BLOCKED_LOOKS: usize = 16;
+/// How often one round looks for the answer to a load or a store. On `shm`, that spans its round trip.
+const BLOCKED_LOOKS: usize = 64;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
 /// The longest that a queue pair or an endpoint holds up its own end, to send what it owes.
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(100);
-
-/// The clock that the timerfd runs on.
-#[inline]
-pub(crate) fn now() -> Instant {
-    Instant::ZERO + Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
-}
 
 /// The path MTU for new connections. Windows and buffers are made for the one at the opening.
 fn present_mtu(interface: &Interface, at_opening: Mtu) -> Mtu {
@@ -184,6 +179,13 @@ impl Engine {
         if !self.ack_hold.on_post(now) {
             self.send_acks(now);
         }
+        self.links.flush(now);
+        self.last_traffic = now;
+    }
+
+    fn send_all(&mut self, now: Instant) {
+        self.send_data(now);
+        self.send_acks(now);
         self.links.flush(now);
         self.last_traffic = now;
     }
@@ -327,9 +329,7 @@ impl Engine {
         // A NIC would have sent what waits here for a batch to fill.
         let mut is_due = self.queued_posts > 0;
         while (is_due || is_owing(self) || self.links.has_backlog()) && now() < deadline {
-            self.send_data(now());
-            self.send_acks(now());
-            self.links.flush(now());
+            self.send_all(now());
             is_due = false;
         }
         self.links.capture.flush();
@@ -340,9 +340,7 @@ impl Engine {
         self.empty_polls = 0;
         self.watch.listen();
         if self.has_data() || self.has_replies() {
-            self.send_data(now());
-            self.send_acks(now());
-            self.links.flush(now());
+            self.send_all(now());
         }
         self.hand_over_leftovers();
     }
@@ -356,6 +354,7 @@ impl Engine {
         // A goodbye must not overtake the ACKs that are being held.
         if self.send_acks(now) > 0 {
             self.links.flush(now);
+            self.last_traffic = now;
         }
         let switchboard =
             self.switchboard.as_mut().map_err(|problem| Error::Port(problem.clone()))?;

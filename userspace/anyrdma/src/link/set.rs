@@ -379,6 +379,11 @@ impl ub::Outlet for Links {
         self.unflushed |= 1 << link.id;
         self.links[usize::from(link.id)].stage(envelope, packet, &mut self.capture)
     }
+
+    #[inline]
+    fn departure(&mut self, _: Instant) -> Instant {
+        crate::engine::now()
+    }
 }
 
 #[inline]

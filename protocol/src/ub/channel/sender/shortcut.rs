@@ -36,7 +36,16 @@ impl Sender {
                 || Transaction::Answer(answer),
                 payload,
             )
-            && self.send_lone(cx, ends, Load::Reply(reply), content, outlet).is_ok()
+            && self
+                .send_lone(
+                    cx,
+                    ends,
+                    #[inline(always)]
+                    || Load::Reply(reply),
+                    content,
+                    outlet,
+                )
+                .is_ok()
         {
             return;
         }
@@ -68,7 +77,7 @@ impl Sender {
         &mut self,
         cx: &mut Context<'_>,
         ends: &Ends,
-        load: Load,
+        load: impl Fn() -> Load,
         (transaction, payload): (impl Fn() -> Transaction, Source<'_>),
         outlet: &mut impl Outlet,
     ) -> Result<u32, Fault> {
@@ -89,6 +98,8 @@ impl Sender {
             },
             payload,
         })?;
+        let load = load();
+        cx.now = outlet.departure(cx.now);
         self.outbox.on_bypass(&load);
         let cut = Cut { offset: 0, len, is_last: true };
         self.sent.push_back(Piece { load, cut, msn, wants_ack });

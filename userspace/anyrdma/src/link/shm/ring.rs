@@ -203,7 +203,7 @@ impl Writer {
         self.head.wrapping_sub(self.published) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&mut self, memory: &SharedMemory) {
         if std::mem::take(&mut self.has_streamed) {
             memory.end_streams();
