@@ -13,6 +13,7 @@ mod network;
 mod reliable;
 mod runs;
 mod states;
+mod trains;
 mod unreliable;
 mod windows;
 

@@ -77,7 +77,9 @@ pub(crate) struct Net {
     pub(crate) fate: Fate,
     /// Whether accesses and responses may leave without waiting for a poll.
     pub(crate) takes_shortcuts: bool,
-    /// The packets that have done so.
+    /// How old the time is that such an access starts with.
+    pub(crate) clock_lag: Duration,
+    /// The packets that have left so.
     pub(crate) shortcuts: usize,
     /// By time, and then in the order of their making.
     events: BTreeMap<(Instant, u64), (usize, Event)>,
@@ -114,6 +116,7 @@ impl Memory for Bus<'_, '_> {
 }
 
 struct Wire<'a, 'b> {
+    now: Instant,
     ram: Bus<'a, 'b>,
     frames: Vec<(Header, u8, Vec<u8>, Vec<u8>)>,
 }
@@ -129,6 +132,10 @@ impl Outlet for Wire<'_, '_> {
         let frame = frame(&packet.route.envelope, &packet.header, &payload);
         self.frames.push((packet.header, packet.path.0, payload, frame));
         Ok(())
+    }
+
+    fn departure(&mut self, _: Instant) -> Instant {
+        self.now
     }
 }
 
@@ -170,6 +177,7 @@ impl Net {
             is_traced: true,
             fate: Box::new(|_| vec![Duration::ZERO]),
             takes_shortcuts: true,
+            clock_lag: Duration::ZERO,
             shortcuts: 0,
             events: BTreeMap::new(),
             clocks: vec![(None, Instant::ZERO); hosts],
@@ -252,9 +260,9 @@ impl Net {
         verb: Verb,
         bytes: &[u8],
     ) -> Result<AccessId, Error> {
-        let (now, takes_shortcuts) = (self.now, self.takes_shortcuts);
+        let (now, lag, takes_shortcuts) = (self.now, self.clock_lag, self.takes_shortcuts);
         self.offer_shortcut(A, |device, regions, wire| match takes_shortcuts {
-            true => device.launch_access(now, regions, (peer, &verb), bytes, wire),
+            true => device.launch_access(now - lag, regions, (peer, &verb), bytes, wire),
             false => device.begin_access(now, regions, peer, verb, bytes),
         })
     }
@@ -327,7 +335,7 @@ impl Net {
     ) -> (T, usize) {
         let (now, Host { device, regions, ram, .. }) = (self.now, &mut self.hosts[index]);
         let ram = RefCell::new(ram);
-        let mut wire = Wire { ram: Bus(&ram), frames: Vec::new() };
+        let mut wire = Wire { now, ram: Bus(&ram), frames: Vec::new() };
         let (outcome, frames) = (action(device, regions, &mut wire), wire.frames);
         let count = frames.len();
         for (header, path, payload, frame) in frames {

@@ -87,6 +87,17 @@ fn an_access_passes_neither_a_full_window_nor_another_channel_that_waits() {
 }
 
 #[test]
+fn an_access_that_starts_by_a_rough_clock_is_timed_from_its_departure() {
+    let mut net = Net::new();
+    let (pair, area) = (net.pair(Mode::Roi), net[B].area(&[7]));
+    net.warm_up(pair);
+    net.run_for(millis(1000));
+    (net.shortcuts, net.clock_lag) = (0, millis(500));
+    assert_eq!(net.access(pair.peer, Verb::Read(area.place), &mut [0]), Status::Success);
+    assert_eq!((net.shortcuts, net[A].device.counters().ub_timeouts), (2, 0));
+}
+
+#[test]
 fn a_response_whose_memory_is_gone_fails_its_load_and_spares_the_channel() {
     let mut net = Net::new();
     let (pair, area) = (net.pair(Mode::Roi), net[B].area(&[7]));
