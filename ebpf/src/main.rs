@@ -86,7 +86,7 @@ pub fn anyrdma_frags(ctx: XdpContext) -> u32 {
 
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> u32 {
-    match judge(ctx) {
+    match if is_usual(ctx) == Some(true) { Some(Verdict::Redirected) } else { judge(ctx) } {
         Some(Verdict::Redirected) => {}
         Some(Verdict::NotAllowed) => {
             count(Verdict::NotAllowed);
@@ -105,6 +105,32 @@ fn steer(ctx: &XdpContext) -> u32 {
     debug!(ctx, "receive queue {} has no AF_XDP socket", queue);
     count(Verdict::NoSocket);
     XDP_PASS
+}
+
+/// Picks out most of what `judge` would redirect: a packet from another ring, in untagged IPv4, for
+/// the first address. Here that takes one branch, and there a dozen jumps.
+#[inline(always)]
+fn is_usual(ctx: &XdpContext) -> Option<bool> {
+    const IP: usize = 14;
+    const UDP: usize = IP + 20;
+    let differ = |offset, mask, value| {
+        Some(load::<u32>(ctx, offset)? & u32::from_ne_bytes(mask) ^ u32::from_ne_bytes(value))
+    };
+    let slot = load::<u8>(ctx, UDP + 8 + 5)?;
+    let ([a, b, c, d], [e, f, g, h]) = (ipv4(ctx, IP + 16)?, FIRST_ADDRESS.load());
+    let differences = differ(IP - 2, [0xFF, 0xFF, 0xFF, 0], [0x08, 0, 0x45, 0])?
+        | differ(IP + 6, [0x3F, 0xFF, 0, 0xFF], [0, 0, 0, PROTOCOL_UDP])?
+        | (a ^ e)
+        | (b ^ f)
+        | (c ^ g)
+        | (d ^ h)
+        | u32::from(load::<u16>(ctx, UDP + 6)?)
+        | u32::from(slot ^ SLOT.load() | HAS_ALLOW_LIST.load());
+    let port = load_u16(ctx, UDP + 2)?;
+    Some(
+        differences == 0
+            && (port == ROCE_PORT || port == UB_PORT && load::<u8>(ctx, UDP + 8)? != 0),
+    )
 }
 
 #[inline(always)]

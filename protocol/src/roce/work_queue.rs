@@ -17,6 +17,28 @@ pub(super) struct Work<T> {
     pub(super) detail: T,
 }
 
+impl<T> Work<T> {
+    #[inline(always)]
+    fn add(
+        &mut self,
+        regions: &Regions,
+        (domain, segment, needs): (DomainId, Segment, Access),
+        spans: &mut [Span],
+    ) {
+        if segment.len == 0 {
+            return;
+        }
+        self.len = self.len.saturating_add(segment.len);
+        match regions.resolve(domain, segment, needs) {
+            Ok(span) => {
+                spans[usize::from(self.span_count)] = span;
+                self.span_count += 1;
+            }
+            Err(denied) => self.flaw = Some(Failure::LocalBuffer(denied)),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct WorkQueue<T> {
     entries: VecDeque<Work<T>>,
@@ -84,14 +106,13 @@ impl<T: Copy> WorkQueue<T> {
         self.next_slot = if slot + 1 == self.capacity.depth { 0 } else { slot + 1 };
         let mut work = Work { id, len: 0, flaw: None, slot, span_count: 0, detail };
         let spans = &mut self.spans[(slot * self.capacity.segments) as usize..];
-        for &segment in segments.iter().filter(|segment| segment.len > 0) {
-            work.len = work.len.saturating_add(segment.len);
-            match regions.resolve(self.domain, segment, needs) {
-                Ok(span) => {
-                    spans[usize::from(work.span_count)] = span;
-                    work.span_count += 1;
+        match segments {
+            // Straight code for the usual request.
+            &[only] => work.add(regions, (self.domain, only, needs), spans),
+            _ => {
+                for &segment in segments {
+                    work.add(regions, (self.domain, segment, needs), spans);
                 }
-                Err(denied) => work.flaw = Some(Failure::LocalBuffer(denied)),
             }
         }
         regions.pin(&spans[..work.span_count.into()]);

@@ -35,7 +35,8 @@ impl Requester {
             (*its_len == len && flaw.is_none() && !detail.flags.contains(Flags::FENCE))
                 && !(detail.verb.fetches() || detail.verb.is_local())
         };
-        let waiting = queue.iter_from(self.cursor).take(self.ledger.longest_train(len).into());
+        let longest = u32::from(self.ledger.longest_train(len)).min(most.saturating_add(1));
+        let waiting = queue.iter_from(self.cursor).take(longest as usize);
         let alike = waiting.take_while(|request| is_alike(request)).count() as u16;
         let backlog = queue.backlog(first, 0);
         let Some((room, path)) =

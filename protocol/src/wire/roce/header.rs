@@ -48,13 +48,17 @@ impl Bth {
     #[inline]
     pub(super) fn to_bytes(self, pad: usize) -> [u8; Self::LEN] {
         let flags = u8::from(self.solicited) << 7 | (pad as u8) << 4;
-        let [p0, p1] = self.p_key.to_be_bytes();
         let becn = Self::BECN * u8::from(self.opcode == Opcode::CNP);
-        let [_, q0, q1, q2] = self.dest_qp.get().to_be_bytes();
-        let ack = u8::from(self.ack_request) << 7;
-        let [_, s0, s1, s2] = self.psn.get().to_be_bytes();
-        let opcode = self.opcode.0;
-        [opcode, flags, p0, p1, becn, q0, q1, q2, ack, s0, s1, s2]
+        let words = [
+            u32::from(self.opcode.0) << 24 | u32::from(flags) << 16 | u32::from(self.p_key),
+            u32::from(becn) << 24 | self.dest_qp.get(),
+            u32::from(self.ack_request) << 31 | self.psn.get(),
+        ];
+        let mut bytes = [0; Self::LEN];
+        for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
+            *place = word.to_be_bytes();
+        }
+        bytes
     }
 }
 
@@ -319,7 +323,9 @@ impl Operation {
                 writer.optional(invalidate.map(|key| key.0).or(immediate), Writer::u32)
             }
             Self::Write { target, immediate, .. } => {
-                writer.optional(target, Writer::reth);
+                if let Some(target) = target {
+                    writer.reth(target);
+                }
                 writer.optional(immediate, Writer::u32);
             }
             Self::Datagram { deth, immediate } => {
@@ -407,30 +413,30 @@ trait Writer: Sized {
     fn put<const N: usize>(&mut self, field: [u8; N]);
 
     #[inline(always)]
-    fn optional<T>(&mut self, field: Option<T>, write: impl FnOnce(&mut Self, T)) {
+    fn optional<T>(&mut self, field: Option<T>, write: impl Fn(&mut Self, T)) {
         if let Some(field) = field {
             write(self, field);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn u32(&mut self, field: u32) {
         self.put(field.to_be_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self, field: u64) {
         self.put(field.to_be_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn reth(&mut self, reth: Reth) {
         self.u64(reth.address);
         self.u32(reth.key.0);
         self.u32(reth.len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn aeth(&mut self, aeth: Aeth) {
         let [_, m0, m1, m2] = aeth.msn.to_be_bytes();
         self.put([aeth.syndrome.to_byte(), m0, m1, m2]);
@@ -438,7 +444,7 @@ trait Writer: Sized {
 }
 
 impl Writer for &mut [u8] {
-    #[inline]
+    #[inline(always)]
     fn put<const N: usize>(&mut self, field: [u8; N]) {
         let (place, rest) = std::mem::take(self).split_at_mut(N);
         place.copy_from_slice(&field);
@@ -447,7 +453,7 @@ impl Writer for &mut [u8] {
 }
 
 impl Writer for usize {
-    #[inline]
+    #[inline(always)]
     fn put<const N: usize>(&mut self, _: [u8; N]) {
         *self += N;
     }

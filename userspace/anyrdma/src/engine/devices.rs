@@ -42,7 +42,7 @@ impl Engine {
     of_either!(has_replies has_outstanding_requests has_outstanding_work);
 
     #[inline]
-    fn has_any_data(&self) -> bool {
+    pub(super) fn has_any_data(&self) -> bool {
         self.device.has_data() || self.ub.as_ref().is_some_and(ub::Device::has_data)
     }
 

@@ -57,6 +57,8 @@ const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 const SPINNING_POLLS: u32 = 32;
 /// How often one round looks for the answer to a load or a store. On `shm`, that spans its round trip.
 const BLOCKED_LOOKS: usize = 64;
+/// The same for a caller whose last poll was in vain. A look costs a fraction of a round.
+const SPINNING_LOOKS: usize = 8;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
@@ -242,8 +244,12 @@ impl Engine {
     #[inline]
     fn drive(&mut self, now: Instant, polled: Option<Awaited>) -> Round {
         let will_return = polled.is_some() && !self.watch.is_listening();
-        // A load or a store blocks, so its caller has nothing else to do between two looks.
-        let looks = if matches!(polled, Some(Awaited::Access(_))) { BLOCKED_LOOKS } else { 1 };
+        let looks = match polled {
+            // A load or a store blocks, so its caller has nothing else to do between two looks.
+            Some(Awaited::Access(_)) => BLOCKED_LOOKS,
+            Some(_) if self.empty_polls > 0 && !self.has_any_data() => SPINNING_LOOKS,
+            _ => 1,
+        };
         let received =
             self.links.receive(now, (&mut self.device, self.ub.as_mut()), will_return, looks);
         if self.links.intake.has_duties() {

@@ -75,16 +75,37 @@ impl Inlet<'_> {
     #[inline]
     pub(super) fn frame(&mut self, frame: Chunks<'_>, is_verified: bool, egress: &mut impl Egress) {
         self.capture.record(frame);
+        // The first buffer of several is shorter than its headers announce.
+        match &Datagram::parse_usual(frame.head()) {
+            Some(datagram) if is_verified || has_valid_icrc(datagram) => {
+                self.steered(frame.head(), datagram, true, egress)
+            }
+            _ => self.unusual_frame(frame, is_verified, egress),
+        }
+    }
+
+    #[inline(never)]
+    fn unusual_frame(&mut self, frame: Chunks<'_>, is_verified: bool, egress: &mut impl Egress) {
         let Ok(datagram) = &Datagram::parse_ethernet(frame) else {
             return self.counters.dropped_malformed += 1;
         };
         let is_intact = is_verified || has_valid_icrc(datagram);
-        if !is_intact && self.takes_sounding(datagram) {
-            return;
+        if is_intact || !self.takes_sounding(datagram) {
+            self.steered(frame.head(), datagram, is_intact, egress);
         }
+    }
+
+    #[inline(always)]
+    fn steered(
+        &mut self,
+        head: &[u8],
+        datagram: &Datagram<'_>,
+        is_intact: bool,
+        egress: &mut impl Egress,
+    ) {
         match datagram.destination_port {
             roce::PORT => self.deliver(datagram, &parse(datagram), is_intact),
-            _ => self.deliver_ub(frame.head(), datagram, is_intact, egress),
+            _ => self.deliver_ub(head, datagram, is_intact, egress),
         }
     }
 

@@ -152,7 +152,7 @@ impl Links {
         Ok(Route { id, max_window, spread })
     }
 
-    #[inline]
+    #[inline(always)]
     fn link_to(&mut self, route: RouteId, qpn: Qpn) -> usize {
         let Entry { link, prefers_shm, .. } = self.routes[route.0 as usize];
         match self.links.last_mut().filter(|_| prefers_shm).and_then(Link::as_shm) {
@@ -317,7 +317,7 @@ impl Links {
 }
 
 impl Outlet for Links {
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, route: RouteId) -> bool {
         let Entry { link, envelope, .. } = &self.routes[route.0 as usize];
         self.links[*link].has_room(envelope)
@@ -337,7 +337,7 @@ impl Outlet for Links {
         self.links[self.routes[route.0 as usize].link].has_room_for_tail(payload_len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault> {
         let link = self.link_to(packet.route, packet.header.bth.dest_qp);
         let envelope = &self.routes[packet.route.0 as usize].envelope;
@@ -367,12 +367,12 @@ impl Outlet for Links {
 }
 
 impl ub::Outlet for Links {
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, route: &ub::Route) -> bool {
         self.links[usize::from(route.link.id)].has_room(&route.envelope)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, packet: &ub::Transmit<'_>) -> Result<(), Fault> {
         let ub::Route { link, envelope, .. } = packet.route;
         charge(&mut self.pacer, envelope, packet);
@@ -386,7 +386,7 @@ impl ub::Outlet for Links {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn charge(pacer: &mut Option<Pacer>, envelope: &Envelope, packet: &impl Packet) {
     if let Some(pacer) = pacer {
         std::hint::cold_path();
