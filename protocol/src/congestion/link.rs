@@ -16,7 +16,8 @@ pub struct LinkInfo {
     pub rtt: Duration,
     /// How much later still a busy host may answer.
     pub host_delay: Duration,
-    /// The packets for which one decision on pacing, credit and path holds.
+    /// The packets for which one decision on pacing, credit and path holds. Where that is one, equal
+    /// short messages still make a chunk of as many as would fill a packet.
     pub chunk: u32,
     /// How many source ports there are, up to 256. Paths beyond that share them.
     pub paths: u16,

@@ -67,10 +67,9 @@ fn they_stay_within_the_window_and_the_last_asks_for_an_ack() {
     for window in [3, 20, 21, 40] {
         let options = Options::rc().with(|it| it.cc = format!("none:window={window}"));
         let (mut net, local, remote) = network(options, 1);
-        net.drop_when(|_| true);
         (0..COUNT).for_each(|_| net.a.post(0, write(remote.at(0)), local.part(0, LEN)));
-        net.run_until(|net| !net.a.device.has_data());
-        let sent = requests(&net);
+        net.run();
+        let sent = Vec::from_iter(net.log.iter().take_while(|sent| sent.from == Side::A));
         assert_eq!((sent.len(), sent[window - 1].header.bth.ack_request), (window, true));
     }
 }

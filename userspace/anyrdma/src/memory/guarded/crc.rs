@@ -110,7 +110,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_copies_its_bytes_and_no_others_and_agrees_with_crc32fast() {
+    fn it_copies_its_bytes_and_no_others_and_agrees_with_the_plain_crc() {
         assert!(has_instructions(), "this test needs a CPU with AVX2");
         let (mut random, lens) = (fastrand::Rng::with_seed(1), CRC_COPIES.step_by(CRC_BLOCK));
         for (len, streams) in lens.flat_map(|len| [(len, false), (len, true)]) {
