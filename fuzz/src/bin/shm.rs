@@ -12,16 +12,18 @@ mod layout;
 mod ring;
 #[path = "../../../userspace/anyrdma/src/link/shm/stores.rs"]
 mod stores;
+#[path = "../../../userspace/anyrdma/src/link/shm/tray.rs"]
+mod tray;
 
 use std::collections::VecDeque;
 
 use anyrdma_fuzz::Input;
-use layout::{FRONT, Layout, Ring, Seat};
+use layout::{FRONT, Layout, Ring, Seat, TRAY};
 use link::MAX_FRAME;
 use memory::SharedMemory;
 use ring::{BULK, Damage, Hole, Reader, Record, Writer};
 
-const RING: Ring = Ring { head: 0, tail: 128, bytes: 256, size: 1 << 14 };
+const RING: Ring = Ring { head: 0, tray: 64, tail: 256, bytes: 384, size: 1 << 14 };
 
 /// The ring's code finds these three modules here, in place of the library's.
 mod link {
@@ -45,7 +47,7 @@ mod memory {
     use std::collections::VecDeque;
     use std::ops::RangeInclusive;
 
-    use crate::RING;
+    use crate::{RING, TRAY};
 
     pub(crate) const CRC_BLOCK: usize = 128;
     pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
@@ -66,7 +68,8 @@ mod memory {
         }
 
         fn access(&self, offset: usize, len: usize, access: impl FnOnce(&mut [u8])) {
-            assert!(offset >= RING.bytes || (len == 8 && [RING.head, RING.tail].contains(&offset)));
+            let is_word = len == 8 && [RING.head, RING.tail].contains(&offset);
+            assert!(offset >= RING.bytes || is_word || (offset == RING.tray && len <= TRAY));
             let mut bytes = self.bytes.borrow_mut();
             if let Some(Some((word, value))) = self.scribbles.borrow_mut().pop_front() {
                 bytes[word..][..8].copy_from_slice(&value.to_le_bytes());
@@ -107,7 +110,7 @@ mod memory {
         pub(crate) fn end_streams(&self) {}
 
         pub(crate) fn prefetch(&self, offset: usize) {
-            assert!((RING.bytes..RING.bytes + RING.size).contains(&offset));
+            assert!(offset < RING.bytes + RING.size);
         }
 
         pub(crate) fn claim(&self, offset: usize) {
@@ -142,6 +145,7 @@ impl Rig {
             self.writer.look_for_room(&self.memory);
         }
         if self.writer.fits(len) {
+            self.writer.expect(&self.memory, len);
             let frame = frame(len, filling);
             self.record.frame(len).copy_from_slice(&frame);
             let build = |place: &mut [u8], Hole { range, offset, streams }| {
@@ -169,6 +173,7 @@ impl Rig {
     fn receive(&mut self) -> bool {
         self.reader.look(&self.memory);
         let outcome = self.reader.pop(&self.memory, &mut self.record);
+        self.writer.hear(&self.reader);
         let outcome = outcome.map(|frame| frame.map(|frame| frame.bytes));
         if let Some(expected) = &mut self.expected {
             let frame = expected.pop_front().map(|(len, filling)| frame(len, filling));
@@ -185,7 +190,8 @@ impl Rig {
     fn scribble(&mut self, input: &mut Input<'_>) {
         let near = self.memory.load(input.pick(&[RING.head, RING.tail]));
         let record = RING.bytes + (near as usize & (RING.size - 64));
-        let (word, number) = (input.pick(&[RING.head, RING.tail, record]), input.number());
+        let (word, number) =
+            (input.pick(&[RING.head, RING.tray, RING.tail, record]), input.number());
         let value = input.pick(&[number, near.wrapping_add(number), near.wrapping_sub(number)]);
         let later = std::iter::repeat_n(None, input.below(6)).chain([Some((word, value))]);
         self.memory.scribbles.borrow_mut().extend(later);
@@ -210,7 +216,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut rig = Rig { memory, writer, reader, record, expected, unpublished: Vec::new() };
     while !input.is_empty() {
         match input.below(16) {
-            0..3 => rig.push(1 + input.below(MAX_FRAME), input.any()),
+            0 | 1 => rig.push(1 + input.below(MAX_FRAME), input.any()),
+            2 => rig.push(1 + input.below(TRAY), input.any()),
             3 | 4 => rig.push(MAX_FRAME, input.any()),
             5..8 => rig.publish(),
             8..11 => _ = rig.receive(),

@@ -149,10 +149,10 @@ fn a_peer_that_is_killed_while_it_writes_is_reported_and_holds_up_nobody() {
 
 /// The sum of all rings' heads.
 pub(crate) fn bytes_ever_written() -> u64 {
-    let mut positions = vec![0; 1 << 20];
+    let mut positions = vec![0; 64 * 64 * 384];
     let file = fs::File::open(memory()).unwrap();
-    std::os::unix::fs::FileExt::read_exact_at(&file, &mut positions, 1 << 20).unwrap();
-    positions.chunks(256).map(|pair| u64::from_le_bytes(*pair.first_chunk().unwrap())).sum()
+    std::os::unix::fs::FileExt::read_exact_at(&file, &mut positions, 1 << 19).unwrap();
+    positions.chunks(384).map(|ring| u64::from_le_bytes(*ring.first_chunk().unwrap()) & !63).sum()
 }
 
 #[test]

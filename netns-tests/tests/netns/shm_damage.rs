@@ -12,7 +12,7 @@ use crate::shm::{bytes_ever_written, exchange, member, try_to_join};
 /// That of the smallest memory.
 const LEN: usize = 66 << 20;
 const SEATS: u64 = 4096;
-const POSITIONS: u64 = 1 << 20;
+const POSITIONS: u64 = 1 << 19;
 
 fn smallest_memory() -> File {
     let file = File::create(memory()).unwrap();
@@ -26,9 +26,9 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
     for (content, advice) in [
         (random.clone(), "holds other data"),
         (starting(&[0; 65536]), "holds other data"),
-        (starting(b"anyshm\x02\x0e"), "has layout version 2, and this anyrdma has version 1"),
-        (starting(b"anyshm\x01\x3f"), "holds other data"),
-        (starting(b"anyshm\x01\x12"), "needs 1026 MiB"),
+        (starting(b"anyshm\x01\x0e"), "has layout version 1, and this anyrdma has version 2"),
+        (starting(b"anyshm\x02\x3f"), "holds other data"),
+        (starting(b"anyshm\x02\x12"), "needs 1026 MiB"),
         (b"my notes".to_vec(), "has 8 bytes, and needs 66 MiB"),
     ] {
         fs::write(memory(), &content).unwrap();
@@ -51,7 +51,7 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
 #[test]
 fn random_bytes_behind_a_good_header_are_cleared_away() {
     let pair = pair_for(LinkChoice::Shm);
-    fs::write(memory(), [&b"anyshm\x01\x0e"[..], &random_bytes(LEN - 8, 2)].concat()).unwrap();
+    fs::write(memory(), [&b"anyshm\x02\x0e"[..], &random_bytes(LEN - 8, 2)].concat()).unwrap();
     exchange(&member(&pair.a), &member(&pair.b), 1 << 20);
 }
 
@@ -129,11 +129,11 @@ fn scribbles_in_the_rings_put_no_wrong_byte_anywhere() {
     eventually("both kinds of damage have been seen", || {
         let bytes = random_bytes(len, random.u64(..));
         a.qp.post(Request::write(&a.region(&bytes), target.remote().at(margin as u64))).unwrap();
-        // The ring from the first seat to the second: its head, its tail, or its bytes.
+        // The ring from the first seat to the second: its head, its tray, its tail, or its bytes.
         for _ in 0..8 {
-            let (positions, ring) = (POSITIONS + 64 * 256, (2 << 20) + (64 << 14));
+            let (head, ring) = (POSITIONS + 64 * 384, (2 << 20) + (64 << 14));
             let inside = ring + random.u64(..16_376);
-            let offset = random.choice([positions, positions + 128, inside, inside, inside]);
+            let offset = random.choice([head, head + 64, head + 256, inside, inside, inside]);
             file.write_all_at(&random.u64(..).to_le_bytes(), offset.unwrap()).unwrap();
         }
         a.wait();

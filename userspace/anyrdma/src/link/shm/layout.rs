@@ -3,7 +3,7 @@
 //! Words that different endpoints write are 128 bytes apart, since CPUs fetch cache lines in pairs.
 
 pub(super) const SEATS: usize = 64;
-pub(super) const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 2;
 
 /// Six bytes of magic, the version, and the binary logarithm of a ring's size.
 pub(super) const HEADER: usize = 0;
@@ -11,7 +11,9 @@ const MAGIC: [u8; 6] = *b"anyshm";
 /// How many endpoints have ever joined.
 pub(super) const JOINS: usize = 128;
 const PAGE: usize = 4096;
-const POSITIONS: usize = 1 << 20;
+const POSITIONS: usize = 1 << 19;
+/// The longest record that a ring's tray holds.
+pub(super) const TRAY: usize = 192;
 /// All that comes before the rings: one huge page.
 pub(super) const FRONT: usize = 2 << 20;
 
@@ -88,8 +90,10 @@ impl Seat {
 /// The offsets of the ring from one seat to another.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Ring {
-    /// The bytes ever written, and ever read.
+    /// The bytes ever written, with the tray's flags.
     pub(super) head: usize,
+    pub(super) tray: usize,
+    /// The bytes ever read.
     pub(super) tail: usize,
     pub(super) bytes: usize,
     pub(super) size: usize,
@@ -145,7 +149,7 @@ impl Layout {
 
     pub(super) fn ring(self, from: Seat, to: Seat) -> Ring {
         let (number, size) = (to.index() * SEATS + from.index(), self.ring_size());
-        let head = POSITIONS + number * 256;
-        Ring { head, tail: head + 128, bytes: FRONT + number * size, size }
+        let head = POSITIONS + number * 384;
+        Ring { head, tray: head + 64, tail: head + 64 + TRAY, bytes: FRONT + number * size, size }
     }
 }

@@ -11,6 +11,7 @@ mod member;
 mod ring;
 mod roster;
 mod stores;
+mod tray;
 mod writers;
 
 use std::io;
@@ -130,6 +131,9 @@ impl ShmLink {
             match reader.pop(memory, &mut self.record) {
                 Ok(None) => break,
                 Ok(Some(Frame { bytes: frame, is_verified })) => {
+                    if let Some(writer) = writing.writers.to(seat) {
+                        writer.hear(reader);
+                    }
                     inlet.unsorted(frame, is_verified, writing);
                     bytes += frame.len();
                     let has_had_enough = bytes >= self.member.layout.ring_size() / 4;

@@ -9,8 +9,9 @@ use std::ops::Range;
 use anyrdma_protocol::wire::check_icrc_while;
 use anyrdma_protocol::wire::roce::Mtu;
 
-use super::layout::Ring;
+use super::layout::{Ring, TRAY};
 use super::stores::{LONG, Stores, Way};
+use super::tray::{self, Emptier, Filler};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
 use crate::memory::{CRC_BLOCK, CRC_COPIES, SharedMemory, should_copy_with_crc};
@@ -78,6 +79,7 @@ pub(super) struct Writer {
     published: u64,
     /// As last seen.
     tail: u64,
+    tray: Filler,
     stores: Stores,
     has_streamed: bool,
 }
@@ -85,10 +87,10 @@ pub(super) struct Writer {
 impl Writer {
     /// Goes on where the seat's last member stopped.
     pub(super) fn resume(memory: &SharedMemory, ring: Ring) -> Self {
-        let head = aligned(memory.load(ring.head));
-        let stores = Stores::default();
+        let word = memory.load(ring.head);
+        let (head, tray, stores) = (aligned(word), Filler::resume(word), Stores::default());
         let mut writer =
-            Self { ring, head, published: head, tail: head, stores, has_streamed: false };
+            Self { ring, head, published: head, tail: head, tray, stores, has_streamed: false };
         writer.look_for_room(memory);
         writer
     }
@@ -113,12 +115,37 @@ impl Writer {
         self.has_room()
     }
 
+    /// If a frame of `len` bytes will go into the tray, its lines can cross while that is being built.
+    #[inline(always)]
+    pub(super) fn expect(&self, memory: &SharedMemory, len: usize) {
+        if self.takes_tray(len) {
+            (0..record_len(len))
+                .step_by(ALIGNMENT)
+                .for_each(|at| memory.claim(self.ring.tray + at));
+            memory.claim(self.ring.head);
+        }
+    }
+
+    #[inline(always)]
+    fn takes_tray(&self, frame_len: usize) -> bool {
+        record_len(frame_len) <= TRAY && self.tray.is_empty()
+    }
+
+    /// Follows each frame that our reader of the opposite ring takes.
+    #[inline(always)]
+    pub(super) fn hear(&mut self, opposite: &Reader) {
+        self.tray.hear(&opposite.tray);
+    }
+
     /// Adds the first `len` bytes of `record`'s frame. They must fit.
     #[inline(always)]
     pub(super) fn push(&mut self, memory: &SharedMemory, record: &mut Record, len: usize) {
-        record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
+        let is_in_tray = self.takes_tray(len);
+        let tag = if is_in_tray { self.tray.fill(self.head) } else { 0 };
+        record.0[..PREFIX].copy_from_slice(&(len as u64 ^ tag).to_le_bytes());
         let bytes = &record.0[..record_len(len)];
         match self.ring.locate(self.head, bytes.len()) {
+            _ if is_in_tray => memory.write(self.ring.tray, bytes),
             (offset, room) if room == bytes.len() && room < LONG => memory.write(offset, bytes),
             _ => self.write_long(memory, bytes),
         }
@@ -208,7 +235,7 @@ impl Writer {
         if std::mem::take(&mut self.has_streamed) {
             memory.end_streams();
         }
-        memory.store(self.ring.head, self.head);
+        memory.store(self.ring.head, self.head | self.tray.flags());
         self.published = self.head;
     }
 }
@@ -230,26 +257,34 @@ pub(super) struct Reader {
     tail: u64,
     /// As last seen.
     head: u64,
+    tray: Emptier,
 }
 
 impl Reader {
     /// Skips what was meant for the seat's last member.
     pub(super) fn start(memory: &SharedMemory, ring: Ring) -> Self {
-        let head = memory.load(ring.head);
+        let word = memory.load(ring.head);
+        let head = aligned(word);
         if memory.load(ring.tail) != head {
             memory.store(ring.tail, head);
         }
-        Self { ring, tail: head, head }
+        Self { ring, tail: head, head, tray: Emptier::start(word) }
     }
 
     /// Whether anything has been published that we have not taken.
     #[inline]
     pub(super) fn look(&mut self, memory: &SharedMemory) -> bool {
         // A short record then crosses between the cores together with the head, and not after it.
-        for line in 0..3 {
-            memory.prefetch(self.ring.locate(self.tail.wrapping_add(line * ALIGNMENT as u64), 1).0);
+        for offset in (0..TRAY).step_by(ALIGNMENT) {
+            memory.prefetch(self.ring.tray + offset);
+            memory.prefetch(self.ring.locate(self.tail.wrapping_add(offset as u64), 1).0);
         }
-        self.head = memory.load(self.ring.head);
+        let word = memory.load(self.ring.head);
+        self.head = aligned(word);
+        self.tray.see(word);
+        if self.head == self.tail {
+            self.tray.on_empty();
+        }
         self.head != self.tail
     }
 
@@ -264,17 +299,23 @@ impl Reader {
         if waiting == 0 {
             return Ok(None);
         }
-        let start = aligned(self.tail);
-        let len = u64::from_le(memory.load(self.ring.locate(start, PREFIX).0));
+        let start = self.tail;
+        let in_tray = self.len_in_tray(memory);
+        let len = in_tray.unwrap_or_else(|| load_prefix(memory, self.ring.locate(start, PREFIX).0));
         if waiting > self.ring.size as u64
             || !(1..=MAX_FRAME as u64).contains(&len)
-            || record_len(len as usize) as u64 > self.head.wrapping_sub(start)
+            || record_len(len as usize) as u64 > waiting
         {
             self.tail = self.head;
+            self.tray.on_empty();
             return Err(Damage);
         }
         let len = len as usize;
-        let (offset, first) = self.ring.locate(start, record_len(len));
+        let (mut offset, mut first) = self.ring.locate(start, record_len(len));
+        if in_tray.is_some() {
+            (offset, first) = (self.ring.tray, record_len(len));
+            self.tray.on_empty();
+        }
         self.tail = start.wrapping_add(record_len(len) as u64);
         let mut is_verified = false;
         if len >= BULK && first == record_len(len) && should_copy_with_crc(len) {
@@ -288,11 +329,26 @@ impl Reader {
         Ok(Some(Frame { bytes: record.frame(len), is_verified }))
     }
 
+    /// The next frame's length, if the tray has it.
+    #[inline(always)]
+    fn len_in_tray(&self, memory: &SharedMemory) -> Option<u64> {
+        if !self.tray.is_full() {
+            return None;
+        }
+        let len = load_prefix(memory, self.ring.tray) ^ tray::tag(self.tail);
+        (len <= (TRAY - PREFIX) as u64).then_some(len)
+    }
+
     /// Gives the room of all that has been taken back to the writer.
     #[inline]
     pub(super) fn release(&self, memory: &SharedMemory) {
         memory.store(self.ring.tail, self.tail);
     }
+}
+
+#[inline(always)]
+fn load_prefix(memory: &SharedMemory, offset: usize) -> u64 {
+    u64::from_le(memory.load(offset))
 }
 
 /// Copies out a long frame, and returns whether the copy is known to have the right ICRC.
@@ -320,7 +376,7 @@ mod tests {
     use super::*;
 
     /// With a margin on either side, which nothing may touch.
-    const RING: Ring = Ring { head: 4096, tail: 4224, bytes: 8192, size: 16384 };
+    const RING: Ring = Ring { head: 4096, tray: 4160, tail: 4352, bytes: 8192, size: 16384 };
     const LEN: usize = 8192 + 16384 + 4096;
 
     struct Rig {
@@ -342,7 +398,8 @@ mod tests {
         }
 
         fn push(&mut self) -> Option<Vec<u8>> {
-            let (mut record, len) = (Record::new(), self.random.usize(1..=MAX_FRAME));
+            let longest = if self.random.bool() { 2 * TRAY } else { MAX_FRAME };
+            let (mut record, len) = (Record::new(), self.random.usize(1..=longest));
             self.random.fill(record.frame(len));
             self.writer.look_for_room(&self.memory).then(|| {
                 self.writer.push(&self.memory, &mut record, len);
@@ -358,6 +415,8 @@ mod tests {
             self.reader.look(&self.memory);
             let mut record = Record::new();
             let frame = self.reader.pop(&self.memory, &mut record);
+            // The ring is its own opposite, as that from a member to itself.
+            self.writer.hear(&self.reader);
             self.reader.release(&self.memory);
             frame.map(|frame| frame.map(|frame| frame.bytes.to_vec()))
         }
@@ -376,6 +435,32 @@ mod tests {
                 }
             }
             assert!(rig.reader.tail < 1 << 32);
+        }
+    }
+
+    #[test]
+    fn short_frames_that_take_turns_go_through_the_trays_and_a_second_one_waits_in_the_ring() {
+        const BACK: Ring = Ring { head: 0, tray: 64, tail: 256, bytes: 16384, size: 8192 };
+        let Rig { memory, .. } = &Rig::new(6, 0);
+        let open = |ring| (Writer::resume(memory, ring), Reader::start(memory, ring), ring);
+        let (mut there, mut back) = (open(Ring { size: 8192, ..RING }), open(BACK));
+        let mut record = Record::new();
+        for round in 1..=20 {
+            let (writer, reader, ring) = &mut there;
+            for filling in [round, !round] {
+                record.frame(TRAY - PREFIX).fill(filling);
+                writer.push(memory, &mut record, TRAY - PREFIX);
+                writer.publish(memory);
+            }
+            let expected = if round == 1 { 0 } else { round };
+            assert_eq!(memory.load(ring.tray + TRAY - 8), u64::from_ne_bytes([expected; 8]));
+            for filling in [round, !round] {
+                assert!(reader.look(memory));
+                let frame = reader.pop(memory, &mut record).unwrap().unwrap();
+                assert_eq!(frame.bytes, [filling; TRAY - PREFIX]);
+                back.0.hear(reader);
+            }
+            std::mem::swap(&mut there, &mut back);
         }
     }
 
@@ -457,7 +542,8 @@ mod tests {
             let near = rig.writer.head.wrapping_add(rig.random.u64(..40_000)).wrapping_sub(20_000);
             let value = rig.random.choice([near, rig.random.clone().u64(..), near % 5000]).unwrap();
             let next = RING.locate(aligned(rig.reader.tail), PREFIX).0;
-            rig.memory.store(rig.random.choice([RING.head, RING.tail, next]).unwrap(), value);
+            rig.memory
+                .store(rig.random.choice([RING.head, RING.tray, RING.tail, next]).unwrap(), value);
             let mut drain = |rig: &mut Rig| {
                 let outcomes = (0..=RING.size / ALIGNMENT).map(|_| rig.receive());
                 damages += outcomes.take_while(|it| *it != Ok(None)).filter(Result::is_err).count();
@@ -473,6 +559,7 @@ mod tests {
         let mut all = vec![0; LEN];
         rig.memory.read(0, &mut all);
         [RING.head, RING.tail].into_iter().for_each(|word| all[word..][..8].fill(0));
+        all[RING.tray..][..TRAY].fill(0);
         all[RING.bytes..][..RING.size].fill(0);
         assert!(all.iter().all(|&byte| byte == 0));
     }

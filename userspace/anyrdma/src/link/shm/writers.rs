@@ -57,6 +57,11 @@ impl Writers {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn to(&mut self, seat: Seat) -> Option<&mut Writer> {
+        self.rings[seat.index()].as_mut().map(|outbound| &mut outbound.writer)
+    }
+
     /// One slow reader holds up no packet to another.
     #[inline]
     pub(super) fn has_room_for(&self, slot: u8) -> bool {
@@ -189,7 +194,7 @@ impl Writing<'_> {
 
     #[inline]
     fn publish(&mut self, seat: Seat) {
-        if let Some(Outbound { writer, .. }) = &mut self.writers.rings[seat.index()] {
+        if let Some(writer) = self.writers.to(seat) {
             // Storing the same head again would take its cache line from the reader.
             if writer.unpublished() > 0 {
                 writer.publish(&self.member.memory);
@@ -233,6 +238,9 @@ impl Egress for Writing<'_> {
         let Outline { slot, traffic_class, .. } = packet.outline(envelope);
         let outgoing = packet.outgoing(envelope);
         let frame_len = outgoing.frame_len();
+        if let Some(writer) = Seat::of_slot(slot).and_then(|seat| self.writers.to(seat)) {
+            writer.expect(&self.member.memory, frame_len);
+        }
         let frame = self.writers.record.frame(frame_len);
         let marking = Marking { source_port: SOURCE_PORT, traffic_class };
         packet.emit_as(&outgoing, marking, &mut ChunksMut::from(&mut *frame))?;
