@@ -86,7 +86,8 @@ pub fn anyrdma_frags(ctx: XdpContext) -> u32 {
 
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> u32 {
-    match if is_usual(ctx) == Some(true) { Some(Verdict::Redirected) } else { judge(ctx) } {
+    let verdict = if is_usual(ctx) == Some(true) { Some(Verdict::Redirected) } else { judge(ctx) };
+    match verdict {
         Some(Verdict::Redirected) => {}
         Some(Verdict::NotAllowed) => {
             count(Verdict::NotAllowed);
@@ -114,7 +115,7 @@ fn is_usual(ctx: &XdpContext) -> Option<bool> {
     const IP: usize = 14;
     const UDP: usize = IP + 20;
     let differ = |offset, mask, value| {
-        Some(load::<u32>(ctx, offset)? & u32::from_ne_bytes(mask) ^ u32::from_ne_bytes(value))
+        Some((load::<u32>(ctx, offset)? & u32::from_ne_bytes(mask)) ^ u32::from_ne_bytes(value))
     };
     let slot = load::<u8>(ctx, UDP + 8 + 5)?;
     let ([a, b, c, d], [e, f, g, h]) = (ipv4(ctx, IP + 16)?, FIRST_ADDRESS.load());
@@ -125,11 +126,11 @@ fn is_usual(ctx: &XdpContext) -> Option<bool> {
         | (c ^ g)
         | (d ^ h)
         | u32::from(load::<u16>(ctx, UDP + 6)?)
-        | u32::from(slot ^ SLOT.load() | HAS_ALLOW_LIST.load());
+        | u32::from((slot ^ SLOT.load()) | HAS_ALLOW_LIST.load());
     let port = load_u16(ctx, UDP + 2)?;
     Some(
         differences == 0
-            && (port == ROCE_PORT || port == UB_PORT && load::<u8>(ctx, UDP + 8)? != 0),
+            && (port == ROCE_PORT || (port == UB_PORT && load::<u8>(ctx, UDP + 8)? != 0)),
     )
 }
 
