@@ -1,7 +1,4 @@
 //! A copy that takes a CRC-32 on its way, so that the arithmetic is done while cache lines travel.
-//!
-//! Either way leaves a few hundred bytes with the same remainder as all that it has copied, and
-//! [`crc32`] finishes those.
 
 use std::mem::MaybeUninit;
 
@@ -15,8 +12,16 @@ use crate::memory::{CRC_BLOCK, CRC_COPIES};
 pub(super) const PREFETCH: usize = 2048;
 /// From this length on, division is quicker than multiplication.
 const LONG: usize = 1536;
-/// x^1056 and x^992 modulo CRC-32's polynomial, reflected. They move the halves of 16 bytes a block on.
-static FOLD_FACTORS: [u64; 2] = [0x1_E88E_F372, 0x1_4A7F_E880];
+/// All reflected. The first four pairs are x^(n + 32) and x^(n - 32) modulo CRC-32's polynomial, which
+/// move the halves of a sum n bits on, for 1024, 512, 256 and 128. The last is Barrett's factor, and
+/// the polynomial.
+static FOLD_FACTORS: [[u64; 2]; 5] = [
+    [0x1_E88E_F372, 0x1_4A7F_E880],
+    [0x1_5444_2BD4, 0x1_C6E4_1596],
+    [0x0_F1DA_05AA, 0x1_5A54_6366],
+    [0x1_7519_97D0, 0x0_CCAA_009E],
+    [0xB4E5_B025_F701_1641, 0x1_DB71_0641],
+];
 /// How many bytes after its leading term the divisor has each of the others.
 pub(super) const LAGS: [usize; 4] = [290, 366, 422, 600];
 /// The whole blocks that hold the remainder, and how far the shortest lag reaches into them.
@@ -63,15 +68,14 @@ pub(in crate::memory) unsafe fn copy_with_crc(
 /// By carry-less multiplication.
 #[inline]
 unsafe fn fold(to: *mut u8, from: *const u8, len: usize, register: u32) -> Result<u32, Fault> {
-    let mut folded = [0; CRC_BLOCK];
     // SAFETY: see `copy_with_crc`.
-    unsafe { anyrdma_fold(to, from, len, register, &FOLD_FACTORS, folded.as_mut_ptr()) }
-        .result()?;
-    Ok(finish(&folded))
+    let register = unsafe { anyrdma_fold(to, from, len, register, &FOLD_FACTORS) }.result()?;
+    Ok(!(register as u32))
 }
 
 /// By long division. With y for the weight of two bytes, y^300 + y^155 + y^117 + y^89 + 1 is a multiple
-/// of CRC-32's polynomial (Russell, "Chorba", 2024). So that takes four XORs a byte, 32 bytes at once.
+/// of CRC-32's polynomial (Russell, "Chorba", 2024). So that takes four XORs a byte, 32 bytes at once,
+/// and leaves a few hundred bytes with the same remainder for [`crc32`] to finish.
 #[inline(never)]
 unsafe fn divide(
     to: *mut u8,
@@ -95,14 +99,9 @@ unsafe fn divide(
         let (end, remainder) = (quotient.add(body), lead.add(body));
         end.write_bytes(0, OVERLAP);
         divide(to.add(body), from.add(body), REMAINDER, end, remainder).result()?;
-        Ok(finish(std::slice::from_raw_parts(remainder, REMAINDER)))
+        // The old register has gone into the remainder, so this starts from one of zeros.
+        Ok(crc32(!0, std::slice::from_raw_parts(remainder, REMAINDER)))
     }
-}
-
-/// The old register has gone into `remainder`, so this starts from one of zeros.
-#[inline]
-fn finish(remainder: &[u8]) -> u32 {
-    crc32(!0, remainder)
 }
 
 #[cfg(test)]

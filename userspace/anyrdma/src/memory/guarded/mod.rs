@@ -70,7 +70,13 @@ global_asm!(
     "    vzeroupper",
     "    xor edx, edx",
     "    ret",
-    // Copies, and folds each 128 bytes into the next by the factors at r8. The last are left at r9.
+    ".macro anyrdma_fold_into to, from",
+    "    vpclmulqdq xmm9, xmm\\from, xmm8, 0x00",
+    "    vpclmulqdq xmm\\from, xmm\\from, xmm8, 0x11",
+    "    vxorps xmm\\to, xmm\\to, xmm9",
+    "    vxorps xmm\\to, xmm\\to, xmm\\from",
+    ".endm",
+    // Copies, and takes the CRC register in ecx along, by the factors at r8.
     "anyrdma_label anyrdma_fold",
     "    .irp n, 1, 2, 3, 4, 5, 6, 7",
     "    vxorps xmm\\n, xmm\\n, xmm\\n",
@@ -96,9 +102,25 @@ global_asm!(
     "    add rax, 128",
     "    cmp rax, rdx",
     "    jb 7b",
-    "    .irp n, 0, 1, 2, 3, 4, 5, 6, 7",
-    "    vmovups xmmword ptr [r9 + 16 * \\n], xmm\\n",
-    "    .endr",
+    // Eight sums become four, two and one.
+    "    vmovups xmm8, xmmword ptr [r8 + 16]",
+    "    anyrdma_fold_into 4, 0",
+    "    anyrdma_fold_into 5, 1",
+    "    anyrdma_fold_into 6, 2",
+    "    anyrdma_fold_into 7, 3",
+    "    vmovups xmm8, xmmword ptr [r8 + 32]",
+    "    anyrdma_fold_into 6, 4",
+    "    anyrdma_fold_into 7, 5",
+    "    vmovups xmm8, xmmword ptr [r8 + 48]",
+    "    anyrdma_fold_into 7, 6",
+    // That shrinks to 96 bits, whose remainder Barrett's method finds.
+    "    vpclmulqdq xmm0, xmm7, xmm8, 0x10",
+    "    vpsrldq xmm7, xmm7, 8",
+    "    vxorps xmm7, xmm7, xmm0",
+    "    vpclmulqdq xmm0, xmm7, xmmword ptr [r8 + 64], 0x00",
+    "    vpclmulqdq xmm0, xmm0, xmmword ptr [r8 + 64], 0x10",
+    "    vxorps xmm0, xmm0, xmm7",
+    "    vpextrd eax, xmm0, 2",
     "    xor edx, edx",
     "    ret",
     // Copies, and puts at r8 each byte's sum with those that lie the lags before its place at rcx.
@@ -182,8 +204,7 @@ unsafe extern "C" {
         from: *const u8,
         len: usize,
         register: u32,
-        factors: &[u64; 2],
-        out: *mut u8,
+        factors: &[[u64; 2]; 5],
     ) -> Outcome;
     fn anyrdma_divide(
         to: *mut u8,
