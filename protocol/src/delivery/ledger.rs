@@ -210,15 +210,20 @@ impl Ledger {
         (self.window() / 4).min(self.ack_interval.into())
     }
 
-    /// The same with `backlog` bytes still to send. Where whole chunks leave at once, an
-    /// acknowledgement for each costs a good part of the core, and a deep backlog hides the wait for
-    /// every other one. On a slow path, the extension's probes fetch them sooner.
+    /// The same with `backlog` bytes still to send, and `unasked` packets since the last request.
+    /// Where whole chunks leave at once, an acknowledgement for each costs a good part of the core, and
+    /// a deep backlog hides the wait for every other one. On a slow path, the extension's probes fetch
+    /// them sooner.
     #[inline(always)]
-    pub(crate) fn ack_interval_before(&self, backlog: u64) -> u32 {
+    pub(crate) fn ack_interval_before(&self, backlog: u64, unasked: u32) -> u32 {
         let bulk = self.bulk_ack_interval;
         let is_deep = backlog >= 2 * u64::from(bulk) * u64::from(self.mtu);
-        let most = if is_deep && self.dialogue.is_extended { bulk } else { self.ack_interval };
-        (self.window() / 4).min(most.into())
+        if !(bulk > self.ack_interval && is_deep && self.dialogue.is_extended) {
+            return self.ack_interval();
+        }
+        // If the last answer has come already, the next still comes in time after twice as long.
+        let is_answered = self.flight().packets <= unasked + 1;
+        (self.window() / 4).min(bulk.into()) << u8::from(is_answered)
     }
 
     /// When the next packet may leave.
@@ -341,7 +346,7 @@ impl Ledger {
         }
         let flight = Some(self.flight().packets).filter(|&flight| flight > 0)?;
         let room = (self.window().saturating_sub(flight))
-            .min(self.ack_interval_before(backlog).saturating_sub(unasked))
+            .min(self.ack_interval_before(backlog, unasked).saturating_sub(unasked))
             .min(span.saturating_sub(self.next - self.oldest).min(self.chunk.left.into()) as u32);
         Some((room.checked_sub(1)?, self.chunk.path))
     }
@@ -643,13 +648,15 @@ mod tests {
             let paths = multipath::Registry::default().build("single").unwrap().chooser(PathId(0));
             let mut ledger = Ledger::new(0, link, sender, paths);
             ledger.dialogue.is_extended = is_extended;
-            ledger.ack_interval_before(backlog)
+            (0..10).for_each(|_| _ = ledger.on_send(at(0), 1, 1024, backlog));
+            // While a request for an ACK is still out, and once none is.
+            [5, 10].map(|unasked| ledger.ack_interval_before(backlog, unasked))
         };
-        assert_eq!(interval(62, 1024, true, 1 << 20), 124);
-        assert_eq!(interval(62, 200, true, 1 << 20), 50, "still four times a window");
-        assert_eq!(interval(62, 1024, true, 128 << 10), 32, "two buffers in turn");
-        assert_eq!(interval(62, 1024, false, 1 << 20), 32);
-        assert_eq!(interval(1, 1024, true, 1 << 20), 32);
+        assert_eq!(interval(62, 1024, true, 1 << 20), [124, 248]);
+        assert_eq!(interval(62, 200, true, 1 << 20), [50, 100], "a share of the window");
+        assert_eq!(interval(62, 1024, true, 128 << 10), [32; 2], "two buffers in turn");
+        assert_eq!(interval(62, 1024, false, 1 << 20), [32; 2]);
+        assert_eq!(interval(1, 1024, true, 1 << 20), [32; 2]);
     }
 
     #[test]

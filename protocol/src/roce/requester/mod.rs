@@ -302,7 +302,7 @@ impl Requester {
         let flows_on = |next: &Request| {
             next.flaw.is_none() && !next.detail.verb.fetches() && !self.is_held(next)
         };
-        self.unanswered_run + 1 >= self.ledger.ack_interval_before(backlog)
+        self.unanswered_run + 1 >= self.ledger.ack_interval_before(backlog, self.unanswered_run)
             || !queue.get(self.cursor).is_some_and(flows_on)
             || !self.has_span(1)
             || self.ledger.will_stall(now)

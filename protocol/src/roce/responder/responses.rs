@@ -69,7 +69,8 @@ impl Outflow {
         };
         let asks = is_urgent
             || stamp.resent > 0
-            || self.unanswered_run + 1 >= ledger.ack_interval_before(self.backlog)
+            || self.unanswered_run + 1
+                >= ledger.ack_interval_before(self.backlog, self.unanswered_run)
             || (self.backlog > 0 && (!ledger.has_room(sequence + 1) || ledger.will_stall(now)));
         self.unanswered_run = if asks { 0 } else { self.unanswered_run + 1 };
         (packet.path, packet.header.bth.ack_request) = (stamp.path, asks);
@@ -135,7 +136,7 @@ impl Responder {
                 u64::from(fetch.target.len) - (fetch.next - fetch.first) * u64::from(mtu.bytes());
         }
         // Its first packet asks for a report, which shows the requester that it will be asked.
-        let unanswered_run = ledger.ack_interval_before(u64::MAX);
+        let unanswered_run = ledger.ack_interval_before(u64::MAX, 0);
         self.outflow = Some(Box::new(Outflow {
             ledger,
             span: span.into(),

@@ -24,7 +24,8 @@ const MAX_SEGMENTS: u16 = 64;
 const MAX_BURST_BYTES: usize = 65_487;
 const MAX_BURSTS: usize = 256;
 /// The ICRC covers headers that we do not send. They are built over the bytes before a packet.
-const HEADROOM: usize = Envelope::MAX_LEN;
+/// The kernel copies a burst quicker from an aligned place.
+const HEADROOM: usize = Envelope::MAX_LEN.next_multiple_of(16);
 const BUFFER: usize = 256 << 10;
 const MAX_PACKET: usize = (Mtu::MAX.bytes() + ub::OVERHEAD) as usize;
 /// The BTH, an immediate or a key, padding and the ICRC.
