@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyrdma_protocol::congestion::Registry;
+use anyrdma_protocol::congestion::{Feedback, Registry};
 use anyrdma_protocol::roce::{Error, Failure, Status, Verb, limits};
-use anyrdma_protocol::wire::roce::{Aeth, Operation, Position, Reth, Service, Syndrome};
+use anyrdma_protocol::wire::extension::{Message, Stream};
+use anyrdma_protocol::wire::roce::{Aeth, Header, Operation, Position, Reth, Service, Syndrome};
 
 use crate::host::{Buffer, Options, SEND, write};
 use crate::network::{LATENCY, Network, Sent, Side, offset, psn};
@@ -298,13 +299,23 @@ fn a_response_that_nobody_has_asked_for_is_not_resent_for_ever() {
 }
 
 #[test]
-fn a_peer_that_lacks_what_a_forger_has_acknowledged_uses_up_the_retries() {
-    let mut net = agreed(&spraying());
-    net.drop_nth(Side::A, 0);
-    post(&mut net, false, 3);
-    net.step();
-    let ack = Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 });
-    net.forge(Side::B, Service::Rc, psn(0), ack, 0);
-    net.run();
-    assert_eq!(net.a.outcomes(), [(1, Status::RetryExceeded)]);
+fn a_peer_that_lacks_what_a_forger_has_acknowledged_uses_up_the_retries_even_with_credit() {
+    for gives_credit in [false, true] {
+        let mut net = agreed(&spraying());
+        net.drop_nth(Side::A, 0);
+        post(&mut net, false, 3);
+        net.step();
+        let ack = Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 });
+        net.forge(Side::B, Service::Rc, psn(0), ack, 0);
+        let header = Header::new(Service::Rc, net.a.qpn, psn(0), Operation::Extension);
+        let credit = Message::ToSender(Stream::Requests, Feedback::default());
+        for _ in 0..1000 {
+            let reports = net.sent_by(Side::B).len();
+            net.step();
+            if gives_credit && net.sent_by(Side::B).len() > reports {
+                net.forge_packet(Side::B, header, credit.emit(&mut [0; _]));
+            }
+        }
+        assert_eq!(net.a.outcomes(), [(1, Status::RetryExceeded)]);
+    }
 }

@@ -74,6 +74,7 @@ impl Requester {
         if is_news && (end > self.executed || (self.executed..=end).contains(&oldest)) {
             self.on_life(cx.now);
         }
+        self.is_peer_behind = end < oldest.min(self.executed);
         (self.heard, self.executed) = (true, self.executed.max(end));
         self.catch_up(cx, queue, memory)
     }

@@ -55,6 +55,8 @@ pub(super) struct Requester {
     paused_until: Option<Instant>,
     paced_until: Option<Instant>,
     heard: bool,
+    /// Whether the peer's latest report lacks a packet that has been acknowledged. Credit then helps nothing.
+    is_peer_behind: bool,
     /// Requests that have not started must wait.
     draining: bool,
 }
@@ -81,6 +83,7 @@ impl Requester {
             paused_until: None,
             paced_until: None,
             heard: false,
+            is_peer_behind: false,
             draining: false,
         }
     }
@@ -396,6 +399,7 @@ impl Requester {
         if control != Control::Notification
             && self.ledger.flight().packets == 0
             && self.fetches.is_empty()
+            && !self.is_peer_behind
         {
             self.on_life(now);
         }
