@@ -266,10 +266,8 @@ impl Ledger {
     /// make one burst, and so keep their chunk.
     #[inline(always)]
     pub(crate) fn on_message(&mut self, now: Instant, bytes: u32) {
-        if (1..=self.chunk.size / 2).contains(&self.chunk.left)
-            && !self.follows_its_like(now, bytes)
-        {
-            self.chunk.left = 0;
+        if self.chunk.left > 0 && !self.follows_its_like(now, bytes) {
+            self.on_boundary();
         }
     }
 
