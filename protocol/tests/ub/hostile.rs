@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use anyrdma_protocol::congestion::{Feedback, Registry};
 use anyrdma_protocol::memory::Access;
 use anyrdma_protocol::ub::*;
+use anyrdma_protocol::wire::extension::{Message, Stream};
 use anyrdma_protocol::wire::ip::Datagram;
 use anyrdma_protocol::wire::roce::Psn;
-use anyrdma_protocol::wire::ub::{Header, Packet, Rtph};
+use anyrdma_protocol::wire::ub::{Ack, Header, Packet, Rtph};
 
 use crate::host::*;
 use crate::network::*;
@@ -35,8 +37,7 @@ fn mutated_packets_cause_no_panic_hang_leak_or_stray_write() {
         let mut net = Net::with(2, |settings| {
             if seed % 2 == 1 {
                 let algorithm = ["swift", "eqds", "nscc", "ldcp", "caqm"][seed as usize / 2 % 5];
-                settings.congestion =
-                    anyrdma_protocol::congestion::Registry::default().build(algorithm).unwrap();
+                settings.congestion = Registry::default().build(algorithm).unwrap();
                 settings.tuning.extension = true;
             }
             settings.channels = random.u8(1..3);
@@ -166,6 +167,34 @@ fn two_ends_that_a_forger_has_put_out_of_step_do_not_keep_each_other_awake() {
         net.run_for(Duration::from_secs(700));
         assert_eq!([A, B].map(|host| net[host].device.channels()), [(0, 0); 2], "{algorithm}");
     }
+}
+
+#[test]
+fn credit_renews_no_retries_toward_a_peer_that_lacks_what_a_forger_has_acknowledged() {
+    let mut net = Net::with(2, |settings| {
+        settings.congestion = Registry::default().build("eqds").unwrap();
+        (settings.tuning.extension, settings.channels) = (true, 1);
+    });
+    let (pair, source, sink) =
+        (net.pair(Mode::Roi), net[A].area(&[1; 16384]), net[B].area(&[0; 16384]));
+    net.warm_up(pair);
+    net.lose_once(|seen| seen.from == A && seen.request().is_some());
+    net.post(pair, [write(1, source, sink)]);
+    net.run_until(|net| net.first(|seen| seen.request().is_some()).is_some());
+    let lost = *net.first(|seen| seen.request().is_some()).unwrap().header.rtph().unwrap();
+    let rtph = Rtph { source: lost.destination, destination: lost.source, msn: 0, ..lost };
+    let ack = Header::Ack { rtph, ack: Ack::Plain, congestion: None };
+    net.inject(A, &frame(&envelope(B, A), &ack, &[]));
+    let credit = Message::ToSender(Stream::Requests, Feedback::default());
+    let credit = frame(&envelope(B, A), &Header::Extension { rtph }, credit.emit(&mut [0; _]));
+    let end = net.now + Duration::from_secs(60);
+    while net[A].device.has_outstanding_requests() {
+        assert!(net.now < end, "it never gives up");
+        net.run_for(millis(1));
+        net.inject(A, &credit);
+    }
+    net[A].poll();
+    assert_eq!(net[A].statuses(), [(1, Status::AckTimeout)]);
 }
 
 #[test]
