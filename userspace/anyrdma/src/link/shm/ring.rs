@@ -37,11 +37,11 @@ pub(super) const fn record_len(frame_len: usize) -> usize {
 
 /// Room for one record, in private memory.
 #[repr(align(64))]
-pub(super) struct Record([u8; MAX_RECORD]);
+pub(super) struct Record([u8; MAX_RECORD + ALIGNMENT]);
 
 impl Record {
     pub(super) fn new() -> Box<Self> {
-        Box::new(Self([0; MAX_RECORD]))
+        Box::new(Self([0; _]))
     }
 
     #[inline]
@@ -317,16 +317,14 @@ impl Reader {
             self.tray.on_empty();
         }
         self.tail = start.wrapping_add(record_len(len) as u64);
-        let mut is_verified = false;
         if len >= BULK && first == record_len(len) && should_copy_with_crc(len) {
-            is_verified = read_and_verify(memory, offset + PREFIX, record.frame(len));
-        } else {
-            memory.read(offset, &mut record.0[..first]);
-            if first < record_len(len) {
-                memory.read(self.ring.bytes, &mut record.0[first..record_len(len)]);
-            }
+            return Ok(Some(read_and_verify(memory, offset + PREFIX, record, len)));
         }
-        Ok(Some(Frame { bytes: record.frame(len), is_verified }))
+        memory.read(offset, &mut record.0[..first]);
+        if first < record_len(len) {
+            memory.read(self.ring.bytes, &mut record.0[first..record_len(len)]);
+        }
+        Ok(Some(Frame { bytes: record.frame(len), is_verified: false }))
     }
 
     /// The next frame's length, if the tray has it.
@@ -351,17 +349,25 @@ fn load_prefix(memory: &SharedMemory, offset: usize) -> u64 {
     u64::from_le(memory.load(offset))
 }
 
-/// Copies out a long frame, and returns whether the copy is known to have the right ICRC.
+/// Copies out a long frame, and checks its ICRC on the way if it can.
 #[inline(never)]
-fn read_and_verify(memory: &SharedMemory, offset: usize, frame: &mut [u8]) -> bool {
+fn read_and_verify<'a>(
+    memory: &SharedMemory,
+    offset: usize,
+    record: &'a mut Record,
+    len: usize,
+) -> Frame<'a> {
     const ETHERNET: usize = 14;
-    let start = ETHERNET + (frame.len() - ETHERNET) % CRC_BLOCK;
+    let start = ETHERNET + (len - ETHERNET) % CRC_BLOCK;
+    // The blocks are stored much quicker at aligned places.
+    let frame = &mut record.0[start.wrapping_neg() % ALIGNMENT..][..len];
     memory.read(offset, &mut frame[..ETHERNET + CRC_BLOCK]);
-    check_icrc_while(frame, start, |rest, crc| memory.read_with_crc(offset + start, rest, crc))
-        .unwrap_or_else(|| {
-            memory.read(offset, frame);
-            false
-        })
+    let verdict =
+        check_icrc_while(frame, start, |rest, crc| memory.read_with_crc(offset + start, rest, crc));
+    if verdict.is_none() {
+        memory.read(offset, frame);
+    }
+    Frame { bytes: frame, is_verified: verdict == Some(true) }
 }
 
 #[cfg(test)]

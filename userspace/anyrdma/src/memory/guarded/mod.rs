@@ -55,7 +55,12 @@ global_asm!(
     "    ret",
     "anyrdma_label anyrdma_copy_wide",
     "    sub rdx, 64",
-    "    xor eax, eax",
+    // Unaligned loads are cheap, but such stores can take five times as long. So only the ends are.
+    "    vmovups ymm0, ymmword ptr [rsi]",
+    "    vmovups ymmword ptr [rdi], ymm0",
+    "    mov eax, edi",
+    "    neg eax",
+    "    and eax, 31",
     "4:  vmovups ymm0, ymmword ptr [rsi + rax]",
     "    vmovups ymm1, ymmword ptr [rsi + rax + 32]",
     "    vmovups ymmword ptr [rdi + rax], ymm0",
