@@ -7,8 +7,10 @@ mod guarded;
 pub(crate) mod mappings;
 mod shared;
 
+use std::cell::Cell;
 use std::ops::RangeInclusive;
 use std::ptr;
+use std::thread::LocalKey;
 
 use anyrdma_protocol::memory::{Atomic, Fault, Memory, Source};
 use anyrdma_protocol::wire::crc32;
@@ -50,7 +52,7 @@ impl HostMemory {
 impl Memory for HostMemory {
     #[inline(always)]
     fn read(&self, address: u64, out: &mut [u8]) -> Result<(), Fault> {
-        prefetch_next(address, out.len());
+        prefetch_next(&LAST_READ, address, out.len());
         // SAFETY: see the type. `out` is exclusive, so it cannot overlap.
         unsafe { guarded::copy(out.as_mut_ptr(), pointer(address), out.len()) }
     }
@@ -60,7 +62,7 @@ impl Memory for HostMemory {
         let Some((&last, body)) = bytes.split_last() else {
             return Ok(());
         };
-        prefetch_next(address, bytes.len());
+        prefetch_next(&LAST_WRITE, address, bytes.len());
         // SAFETY: see the type. Nothing holds a reference into a region that can be written.
         unsafe {
             guarded::copy(pointer(address), body.as_ptr(), body.len())?;
@@ -87,11 +89,18 @@ impl Memory for HostMemory {
     }
 }
 
-/// A full packet is mostly followed by the next, too much later for the CPU to see a stream in them.
+thread_local! {
+    /// Where the last full packet of each kind has ended.
+    static LAST_READ: Cell<u64> = const { Cell::new(0) };
+    static LAST_WRITE: Cell<u64> = const { Cell::new(0) };
+}
+
+/// A full packet that continues another is mostly followed by a third, too much later for the CPU to
+/// see a stream in them. After a lone one, fetching in vain would hold up what comes next.
 #[inline]
-fn prefetch_next(address: u64, len: usize) {
-    if (1024..=4096).contains(&len) && len.is_power_of_two() {
-        let next = address.wrapping_add(len as u64);
+fn prefetch_next(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
+    let next = address.wrapping_add(len as u64);
+    if (1024..=4096).contains(&len) && len.is_power_of_two() && last.replace(next) == address {
         (0..len).step_by(64).for_each(|offset| prefetch(next.wrapping_add(offset as u64)));
     }
 }
