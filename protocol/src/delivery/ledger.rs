@@ -271,6 +271,17 @@ impl Ledger {
         }
     }
 
+    /// The same where `packets` are known to wait. Short ones get a chunk that holds them all.
+    #[inline(always)]
+    pub(crate) fn on_messages(&mut self, now: Instant, bytes: u32, packets: u64) {
+        if self.chunk.left > 0 && !self.follows_its_like(now, bytes) {
+            self.on_boundary();
+            if bytes < self.mtu.into() {
+                self.on_cut(packets);
+            }
+        }
+    }
+
     /// Whether a packet with `bytes` is short, and an equal one has just left.
     #[inline(always)]
     pub(crate) fn follows_its_like(&self, now: Instant, bytes: u32) -> bool {
@@ -623,6 +634,21 @@ mod tests {
         assert_eq!(longest_chunk(|nth| (at(nth), 64)), Some(31));
         assert_eq!(longest_chunk(|nth| (at(0), nth as u32)), Some(31));
         assert_eq!(longest_chunk(|_| (at(0), 1000)), Some(31));
+    }
+
+    #[test]
+    fn a_batch_of_short_messages_starts_a_chunk_unless_it_fits_the_last() {
+        for (batch, starts) in [(61, vec![0]), (62, vec![0, 1])] {
+            let (mut ledger, _acks) = ledger();
+            ledger.chunk.size = 62;
+            ledger.on_send(at(0), 1, 64, 0);
+            for waiting in (1..=batch).rev() {
+                ledger.on_messages(at(1), 64, waiting);
+                ledger.on_send(at(1), 1, 64, 0);
+            }
+            let found = (0..).zip(&ledger.records).filter(|(_, record)| record.starts_chunk);
+            assert!(found.map(|(nth, _)| nth).eq(starts));
+        }
     }
 
     #[test]

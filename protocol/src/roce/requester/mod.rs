@@ -192,7 +192,8 @@ impl Requester {
         let (backlog, end) =
             (queue.backlog(request, offset + bytes), sequence + u64::from(packets));
         if offset == 0 {
-            self.ledger.on_message(cx.now, packet.payload.len() as u32);
+            let waiting = queue.next_sequence() - sequence;
+            self.ledger.on_messages(cx.now, packet.payload.len() as u32, waiting);
         } else if sequence == request.detail.first + 2
             && matches!(request.detail.verb, Verb::Write { .. })
         {
