@@ -66,7 +66,10 @@ impl Engine {
         request: &ub::Request<'_>,
     ) -> Result<(), ub::Error> {
         let (ub, regions) = self.ub_parts();
-        ub.post(regions, jetty, request).map(|is_alone| self.on_posted(1, is_alone))
+        let is_alone = ub.post(regions, jetty, request)?;
+        self.posts.add(is_alone, request.flags.contains(ub::Flags::SIGNALLED));
+        self.on_posted();
+        Ok(())
     }
 
     #[inline]
@@ -145,7 +148,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn send_data(&mut self, now: Instant) -> usize {
-        self.queued_posts = 0;
+        self.posts.on_transmission();
         if self.links.pacer.is_none() && !self.has_any_data() { 0 } else { self.transmit(now) }
     }
 

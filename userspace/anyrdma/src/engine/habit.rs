@@ -1,4 +1,4 @@
-//! Learns whether a caller with only receives posted goes on polling.
+//! Learns whether a caller goes on polling with only receives posted, or when its stream has run dry.
 //!
 //! Most do, and are served fastest if the background thread keeps out of their way. But some then
 //! wait for a peer's WRITE by watching memory, and would lose a grace period in every round trip.

@@ -13,6 +13,7 @@ mod exit;
 mod follower;
 mod habit;
 mod open;
+mod posts;
 mod routing;
 mod runtime;
 mod shared;
@@ -25,7 +26,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::{self, Device, Event, SendRequest};
+use anyrdma_protocol::roce::{self, Device, Event, Flags, SendRequest};
 use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::roce::{Mtu, Qpn};
 use memmap2::MmapRaw;
@@ -39,6 +40,7 @@ use crate::{Counters, Error, QpFailure, Result};
 use ack_hold::AckHold;
 use echo::Echo;
 use habit::Habit;
+use posts::Posts;
 use switchboard::Switchboard;
 use watch::Watch;
 
@@ -49,8 +51,6 @@ pub(crate) use devices::Awaited;
 pub(crate) use runtime::Runtime;
 pub(crate) use shared::Shared;
 
-/// This many posts leave without waiting for more, or between these bounds as many as make a chunk.
-const POST_BATCH: (u16, u16) = (32, 64);
 /// How soon the listening background thread sends what a caller left behind.
 const LEFTOVER_DELAY: Duration = Duration::from_micros(100);
 /// After this many empty polls in a row, the caller is taken to be spinning.
@@ -98,9 +98,7 @@ pub(crate) struct Engine {
     watch: Watch,
     /// Threads that sleep until something completes.
     sleepers: Vec<(Awaited, Thread)>,
-    /// Posts since the last transmission.
-    queued_posts: usize,
-    post_batch: usize,
+    posts: Posts,
     ack_hold: AckHold,
     habit: Habit,
     echo: Echo,
@@ -128,7 +126,7 @@ impl Engine {
             ub: None,
             is_ub_first: false,
             is_metered: false,
-            post_batch: links.chunk().clamp(POST_BATCH.0, POST_BATCH.1).into(),
+            posts: Posts::new(links.chunk()),
             links,
             mappings: FxHashMap::default(),
             observer: None,
@@ -138,7 +136,6 @@ impl Engine {
             next_duty: None,
             watch,
             sleepers: Vec::new(),
-            queued_posts: 0,
             ack_hold: AckHold::default(),
             habit: Habit::default(),
             echo: Echo::default(),
@@ -154,21 +151,25 @@ impl Engine {
 
     #[inline]
     pub(crate) fn post(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), roce::Error> {
+        self.enqueue(qpn, request).map(|()| self.on_posted())
+    }
+
+    /// [`on_posted`](Self::on_posted) must follow.
+    #[inline]
+    pub(crate) fn enqueue(
+        &mut self,
+        qpn: Qpn,
+        request: &SendRequest<'_>,
+    ) -> Result<(), roce::Error> {
         let is_alone = self.device.post_send(qpn, request)?;
-        self.on_posted(1, is_alone);
+        self.posts.add(is_alone, request.flags.contains(Flags::SIGNALLED));
         Ok(())
     }
 
-    /// Requests leave at once if the first is alone or may be a reply. Otherwise they wait for a
-    /// full batch, a poll, an ACK or the timer, because batches are several times cheaper.
+    /// Requests that are not due, and are no reply, wait for a poll, an ACK or the timer.
     #[inline]
-    pub(crate) fn on_posted(&mut self, count: usize, is_alone: bool) {
-        self.queued_posts += count;
-        if is_alone
-            || self.ack_hold.expects_reply()
-            || self.echo.is_awaited()
-            || self.queued_posts >= self.post_batch
-        {
+    pub(crate) fn on_posted(&mut self) {
+        if self.posts.are_due() || self.ack_hold.expects_reply() || self.echo.is_awaited() {
             self.send_posts(now());
         }
         self.hand_over_leftovers();
@@ -224,9 +225,15 @@ impl Engine {
     /// Whether a caller that has just taken `count` completions will be back for more.
     #[inline]
     fn expects_poll(&mut self, count: usize) -> bool {
-        self.has_outstanding_requests()
-            || (self.has_outstanding_work()
-                && (count == 0 || !self.device.is_open_to_peers() || self.habit.will_return()))
+        if self.has_outstanding_requests() {
+            return true;
+        }
+        let is_streaming = self.posts.on_all_finished();
+        if self.has_outstanding_work() {
+            count == 0 || !self.device.is_open_to_peers() || self.habit.will_return()
+        } else {
+            is_streaming && self.habit.will_return()
+        }
     }
 
     /// A round on nobody's behalf. Returns whether another is due at once. If not, whatever comes
@@ -333,7 +340,7 @@ impl Engine {
     fn settle_while(&mut self, is_owing: impl Fn(&Self) -> bool) {
         let deadline = now() + SETTLE_TIMEOUT;
         // A NIC would have sent what waits here for a batch to fill.
-        let mut is_due = self.queued_posts > 0;
+        let mut is_due = self.posts.are_waiting();
         while (is_due || is_owing(self) || self.links.has_backlog()) && now() < deadline {
             self.send_all(now());
             is_due = false;

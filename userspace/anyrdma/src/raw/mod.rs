@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use anyrdma_protocol::roce::{self, Completion, CqId, Device, Event, SendRequest};
 
+use crate::engine::Engine;
 use crate::fork;
 use crate::host::{Interface, Netlink};
 use crate::memory::{self, mappings};
@@ -24,10 +25,8 @@ pub struct Raw(Endpoint);
 
 /// Posts to one queue pair, under one hold of the engine's lock.
 pub struct Poster<'a> {
-    device: &'a mut Device,
+    engine: &'a mut Engine,
     qpn: Qpn,
-    count: usize,
-    is_alone: bool,
 }
 
 impl Raw {
@@ -89,10 +88,8 @@ impl Raw {
     #[inline]
     pub fn post<T>(&self, qpn: Qpn, action: impl FnOnce(&mut Poster<'_>) -> T) -> T {
         self.0.0.with(|engine| {
-            let mut poster = Poster { device: &mut engine.device, qpn, count: 0, is_alone: false };
-            let outcome = action(&mut poster);
-            let Poster { count, is_alone, .. } = poster;
-            engine.on_posted(count, is_alone);
+            let outcome = action(&mut Poster { engine, qpn });
+            engine.on_posted();
             outcome
         })
     }
@@ -137,14 +134,12 @@ impl Poster<'_> {
     /// Adds a request to the send queue.
     #[inline]
     pub fn post(&mut self, request: &SendRequest<'_>) -> Result<(), roce::Error> {
-        self.is_alone |= self.device.post_send(self.qpn, request)?;
-        self.count += 1;
-        Ok(())
+        self.engine.enqueue(self.qpn, request)
     }
 
     /// How many more requests the send queue takes now.
     pub fn room(&self) -> Result<u32, roce::Error> {
-        Ok(self.device.query_qp(self.qpn)?.send_room)
+        Ok(self.engine.device.query_qp(self.qpn)?.send_room)
     }
 }
 
