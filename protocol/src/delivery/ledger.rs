@@ -271,14 +271,13 @@ impl Ledger {
         }
     }
 
-    /// The same where `packets` are known to wait. Short ones get a chunk that holds them all.
+    /// That message leads so many waiting `packets`. If it is short and the first to leave now, they
+    /// get a chunk that holds them.
     #[inline(always)]
-    pub(crate) fn on_messages(&mut self, now: Instant, bytes: u32, packets: u64) {
-        if self.chunk.left > 0 && !self.follows_its_like(now, bytes) {
-            self.on_boundary();
-            if bytes < self.mtu.into() {
-                self.on_cut(packets);
-            }
+    pub(crate) fn on_batch(&mut self, now: Instant, bytes: u32, packets: u64) {
+        let is_first = || self.records.back().is_none_or(|last| last.sent_at != now);
+        if self.chunk.left > 0 && bytes < self.mtu.into() && is_first() {
+            self.on_cut(packets);
         }
     }
 
@@ -638,12 +637,12 @@ mod tests {
 
     #[test]
     fn a_batch_of_short_messages_starts_a_chunk_unless_it_fits_the_last() {
-        for (batch, starts) in [(61, vec![0]), (62, vec![0, 1])] {
+        for (batch, starts) in [(61, vec![0]), (62, vec![0, 1]), (100, vec![0, 1, 63])] {
             let (mut ledger, _acks) = ledger();
             ledger.chunk.size = 62;
             ledger.on_send(at(0), 1, 64, 0);
             for waiting in (1..=batch).rev() {
-                ledger.on_messages(at(1), 64, waiting);
+                ledger.on_batch(at(1), 64, waiting);
                 ledger.on_send(at(1), 1, 64, 0);
             }
             let found = (0..).zip(&ledger.records).filter(|(_, record)| record.starts_chunk);

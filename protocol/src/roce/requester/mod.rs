@@ -192,8 +192,9 @@ impl Requester {
         let (backlog, end) =
             (queue.backlog(request, offset + bytes), sequence + u64::from(packets));
         if offset == 0 {
-            let waiting = queue.next_sequence() - sequence;
-            self.ledger.on_messages(cx.now, packet.payload.len() as u32, waiting);
+            let bytes = packet.payload.len() as u32;
+            self.ledger.on_message(cx.now, bytes);
+            self.ledger.on_batch(cx.now, bytes, queue.next_sequence() - sequence);
         } else if sequence == request.detail.first + 2
             && matches!(request.detail.verb, Verb::Write { .. })
         {
