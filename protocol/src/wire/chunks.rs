@@ -117,8 +117,9 @@ impl<'a> ChunksMut<'a> {
         Chunks(self.0.each_ref().map(|part| &**part))
     }
 
+    /// The first buffer.
     #[inline(always)]
-    pub(super) fn head(&mut self) -> &mut [u8] {
+    pub fn head(&mut self) -> &mut [u8] {
         self.0[0]
     }
 

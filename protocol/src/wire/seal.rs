@@ -226,6 +226,26 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
         Ok(())
     }
 
+    /// Does the same in one buffer, where `carry` fills the whole payload, and continues the CRC-32
+    /// that it gets over that.
+    ///
+    /// # Panics
+    /// If `frame` is shorter than [`frame_len`](Self::frame_len).
+    #[inline(always)]
+    pub fn emit_with_crc<E>(
+        &self,
+        frame: &mut [u8],
+        marking: Marking,
+        carry: impl FnOnce(&mut [u8], u32) -> Result<u32, E>,
+    ) -> Result<(), E> {
+        let ((payload, pad), trailer) = (self.payload, self.frame_len - ICRC_LEN);
+        self.emit_whole(frame, marking, |frame| {
+            let crc = crc32(H::SEAL.initial, &frame[IP..payload]);
+            let crc = carry(&mut frame[payload..pad], crc)?;
+            Ok(if pad == trailer { crc } else { crc32(crc, &frame[pad..trailer]) })
+        })
+    }
+
     /// Does the same but for a `hole` in the frame, which its caller takes straight to where the frame
     /// is going. `read_payload` fills a slice from an offset in the payload. `carry` gets the hole's
     /// offset there and the CRC-32 so far, and returns that continued over the hole.

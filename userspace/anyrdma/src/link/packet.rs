@@ -6,7 +6,7 @@ use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use anyrdma_protocol::wire::{self, ChunksMut, Outgoing, Sealed};
 use anyrdma_protocol::{roce, ub};
 
-use crate::memory::HostMemory;
+use crate::memory::{HostMemory, is_made_of_crc_blocks};
 
 /// What a link needs to know of a packet before it is built.
 pub(crate) struct Outline {
@@ -49,6 +49,9 @@ pub(crate) trait Packet {
         frame: &mut ChunksMut<'_>,
     ) -> Result<(), Fault> {
         let mut payload = self.payload();
+        if is_made_of_crc_blocks(payload.len()) && frame.head().len() >= outgoing.frame_len() {
+            return emit_full(outgoing, payload, marking, frame.head());
+        }
         outgoing.emit(
             frame,
             marking,
@@ -60,6 +63,17 @@ pub(crate) trait Packet {
     fn as_roce(&self) -> Option<&roce::Transmit<'_>> {
         None
     }
+}
+
+/// Takes the CRC within the copy.
+#[inline(never)]
+fn emit_full(
+    outgoing: &Outgoing<'_, impl Sealed>,
+    payload: Source<'_>,
+    marking: Marking,
+    frame: &mut [u8],
+) -> Result<(), Fault> {
+    outgoing.emit_with_crc(frame, marking, |part, crc| HostMemory.read_with_crc(payload, part, crc))
 }
 
 impl Packet for roce::Transmit<'_> {

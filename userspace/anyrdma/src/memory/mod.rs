@@ -22,6 +22,12 @@ pub(crate) use shared::SharedMemory;
 pub(crate) const CRC_BLOCK: usize = 128;
 pub(crate) const CRC_COPIES: RangeInclusive<usize> = 768..=4352;
 
+/// Whether one such copy should move all of `len` bytes.
+#[inline(always)]
+pub(crate) fn is_made_of_crc_blocks(len: usize) -> bool {
+    CRC_COPIES.contains(&len) && len.is_multiple_of(CRC_BLOCK) && should_copy_with_crc(len)
+}
+
 /// This process's memory.
 ///
 /// The device passes only ranges inside live registrations. Those of a [`Region`](crate::Region)
@@ -96,11 +102,13 @@ thread_local! {
 }
 
 /// A full packet that continues another is mostly followed by a third, too much later for the CPU to
-/// see a stream in them. After a lone one, fetching in vain would hold up what comes next.
+/// see a stream in them. After a lone one, fetching in vain would hold up what comes next. So would
+/// fetching for a string copy, which streams by itself.
 #[inline]
 fn prefetch_next(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
     let next = address.wrapping_add(len as u64);
-    if (1024..=4096).contains(&len) && len.is_power_of_two() && last.replace(next) == address {
+    let is_full = (1024..=4096).contains(&len) && len.is_power_of_two();
+    if is_full && !guarded::is_string_copy(len) && last.replace(next) == address {
         (0..len).step_by(64).for_each(|offset| prefetch(next.wrapping_add(offset as u64)));
     }
 }

@@ -13,6 +13,11 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
 }
 
 #[inline]
+pub(super) fn is_string_copy(_: usize) -> bool {
+    false
+}
+
+#[inline]
 pub(crate) fn should_copy_with_crc(_: usize) -> bool {
     false
 }

@@ -17,7 +17,7 @@ use super::socket::{Headers, Socket};
 use crate::capture::Capture;
 use crate::host::Interface;
 use crate::link::{Detours, Outline, Packet};
-use crate::memory::{HostMemory, should_copy_with_crc};
+use crate::memory::{HostMemory, is_made_of_crc_blocks};
 
 /// What every kernel with GSO takes in one call.
 const MAX_SEGMENTS: u16 = 64;
@@ -206,7 +206,7 @@ impl Transmitter {
             packet.advance();
             payload
         };
-        if should_copy_with_crc(run.payload_len) {
+        if is_made_of_crc_blocks(run.payload_len) {
             run.emit_with_crc(out, |part, crc| {
                 HostMemory.read_with_crc(next_payload(), part, crc)
             })?;

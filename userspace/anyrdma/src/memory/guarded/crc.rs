@@ -5,12 +5,12 @@ use std::mem::MaybeUninit;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::wire::crc32;
 
-use super::{anyrdma_divide, anyrdma_divide_streaming, anyrdma_fold};
+use super::{anyrdma_divide, anyrdma_divide_streaming, anyrdma_fold, anyrdma_fold_wide};
 use crate::memory::{CRC_BLOCK, CRC_COPIES};
 
 /// How far ahead it asks for its cache lines, which may be in main memory.
 pub(super) const PREFETCH: usize = 2048;
-/// From this length on, division is quicker than multiplication.
+/// From this length on, division is quicker than multiplication without AVX-512.
 const LONG: usize = 1536;
 /// All reflected. The first four pairs are x^(n + 32) and x^(n - 32) modulo CRC-32's polynomial, which
 /// move the halves of a sum n bits on, for 1024, 512, 256 and 128. The last is Barrett's factor, and
@@ -36,12 +36,17 @@ struct Sums([u8; REMAINDER + *CRC_COPIES.end()]);
 pub(crate) fn should_copy_with_crc(len: usize) -> bool {
     has_instructions()
         && len >= *CRC_COPIES.start()
-        && (len >= LONG || !is_x86_feature_detected!("vpclmulqdq"))
+        && (len >= LONG || can_fold_wide() || !is_x86_feature_detected!("vpclmulqdq"))
 }
 
 #[inline]
 fn has_instructions() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq")
+}
+
+#[inline]
+fn can_fold_wide() -> bool {
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("vpclmulqdq")
 }
 
 /// Copies whole blocks, and returns `crc` continued over the bytes that it has stored. If it
@@ -57,8 +62,8 @@ pub(in crate::memory) unsafe fn copy_with_crc(
     assert!(has_instructions() && CRC_COPIES.contains(&len) && len.is_multiple_of(CRC_BLOCK));
     // SAFETY: as for any guarded copy. The CPU has the instructions, and the length suits them.
     unsafe {
-        if len < LONG && !streams {
-            fold(to, from, len, !crc)
+        if !streams && (len < LONG || can_fold_wide()) {
+            fold(to, from, len, !crc, can_fold_wide())
         } else {
             divide(to, from, len, !crc, streams)
         }
@@ -67,9 +72,16 @@ pub(in crate::memory) unsafe fn copy_with_crc(
 
 /// By carry-less multiplication.
 #[inline]
-unsafe fn fold(to: *mut u8, from: *const u8, len: usize, register: u32) -> Result<u32, Fault> {
+unsafe fn fold(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    register: u32,
+    is_wide: bool,
+) -> Result<u32, Fault> {
+    let fold = if is_wide { anyrdma_fold_wide } else { anyrdma_fold };
     // SAFETY: see `copy_with_crc`.
-    let register = unsafe { anyrdma_fold(to, from, len, register, &FOLD_FACTORS) }.result()?;
+    let register = unsafe { fold(to, from, len, register, &FOLD_FACTORS) }.result()?;
     Ok(!(register as u32))
 }
 
@@ -111,19 +123,30 @@ mod tests {
     #[test]
     fn it_copies_its_bytes_and_no_others_and_agrees_with_the_plain_crc() {
         assert!(has_instructions(), "this test needs a CPU with AVX2");
+        // SAFETY: the buffers below are ours, and long enough. The last way is the CPU's best.
+        let ways: [fn(*mut u8, *const u8, usize, u32) -> _; _] = unsafe {
+            [
+                |to, from, len, crc| divide(to, from, len, !crc, true),
+                |to, from, len, crc| divide(to, from, len, !crc, false),
+                |to, from, len, crc| fold(to, from, len, !crc, false),
+                |to, from, len, crc| copy_with_crc(to, from, len, crc, false),
+            ]
+        };
         let (mut random, lens) = (fastrand::Rng::with_seed(1), CRC_COPIES.step_by(CRC_BLOCK));
-        for (len, streams) in lens.flat_map(|len| [(len, false), (len, true)]) {
+        for (len, nth) in lens.flat_map(|len| (0..ways.len()).map(move |nth| (len, nth))) {
             let (mut source, mut target) = (vec![0; len + 64], Sums([0; _]));
             random.fill(&mut source);
             let (bytes, crc) = (&source[random.usize(..64)..][..len], random.u32(..));
-            let start = if streams { 64 } else { random.usize(..64) };
+            let start = if nth == 0 { 64 } else { random.usize(..64) };
             let to = target.0[start..].as_mut_ptr();
-            // SAFETY: both are ours, and long enough.
-            let found = unsafe { copy_with_crc(to, bytes.as_ptr(), len, crc, streams) };
+            let found = ways[nth](to, bytes.as_ptr(), len, crc);
             super::super::end_streams();
             let mut expected = [0; _];
             expected[start..][..len].copy_from_slice(bytes);
-            assert!(found == Ok(crc32(crc, bytes)) && target.0 == expected, "{len} bytes");
+            assert!(
+                found == Ok(crc32(crc, bytes)) && target.0 == expected,
+                "{len} bytes, way {nth}"
+            );
         }
     }
 }

@@ -31,6 +31,7 @@ global_asm!(
     ".macro anyrdma_label name",
     ".globl \\name",
     ".hidden \\name",
+    ".type \\name, @function",
     "\\name:",
     ".endm",
     ".pushsection .text.anyrdma_guarded, \"ax\", @progbits",
@@ -116,7 +117,7 @@ global_asm!(
     "    vmovups xmm8, xmmword ptr [r8 + 32]",
     "    anyrdma_fold_into 6, 4",
     "    anyrdma_fold_into 7, 5",
-    "    vmovups xmm8, xmmword ptr [r8 + 48]",
+    "9:  vmovups xmm8, xmmword ptr [r8 + 48]",
     "    anyrdma_fold_into 7, 6",
     // That shrinks to 96 bits, whose remainder Barrett's method finds.
     "    vpclmulqdq xmm0, xmm7, xmm8, 0x10",
@@ -128,6 +129,42 @@ global_asm!(
     "    vpextrd eax, xmm0, 2",
     "    xor edx, edx",
     "    ret",
+    ".macro anyrdma_fold_wide_into sum, addend",
+    "    vpclmulqdq zmm9, zmm\\sum, zmm8, 0x00",
+    "    vpclmulqdq zmm\\sum, zmm\\sum, zmm8, 0x11",
+    "    vpternlogd zmm\\sum, zmm9, zmm\\addend, 0x96",
+    ".endm",
+    // The same with AVX-512, where two registers hold the eight sums.
+    "anyrdma_label anyrdma_fold_wide",
+    "    vbroadcasti32x4 zmm8, xmmword ptr [r8]",
+    "    vmovups zmm7, zmmword ptr [rsi]",
+    "    vmovups zmm1, zmmword ptr [rsi + 64]",
+    "    vmovups zmmword ptr [rdi], zmm7",
+    "    vmovups zmmword ptr [rdi + 64], zmm1",
+    "    vmovd xmm0, ecx",
+    "    vpxord zmm0, zmm0, zmm7",
+    "    mov eax, 128",
+    "7:  .irp line, 0, 64",
+    "    prefetcht0 [rsi + rax + {ahead} - 128 + \\line]",
+    "    prefetchw [rdi + rax + {ahead} - 128 + \\line]",
+    "    .endr",
+    "    .irp n, 0, 1",
+    "    vmovups zmm7, zmmword ptr [rsi + rax + 64 * \\n]",
+    "    vmovups zmmword ptr [rdi + rax + 64 * \\n], zmm7",
+    "    anyrdma_fold_wide_into \\n, 7",
+    "    .endr",
+    "    add rax, 128",
+    "    cmp rax, rdx",
+    "    jb 7b",
+    "    vbroadcasti32x4 zmm8, xmmword ptr [r8 + 16]",
+    "    anyrdma_fold_wide_into 0, 1",
+    "    vbroadcasti32x4 zmm8, xmmword ptr [r8 + 32]",
+    "    vextracti64x4 ymm1, zmm0, 1",
+    "    anyrdma_fold_wide_into 0, 1",
+    "    vmovaps xmm6, xmm0",
+    "    vextracti128 xmm7, ymm0, 1",
+    "    vzeroupper",
+    "    jmp 9b",
     // Copies, and puts at r8 each byte's sum with those that lie the lags before its place at rcx.
     ".macro anyrdma_division name, store",
     "anyrdma_label \\name",
@@ -211,6 +248,13 @@ unsafe extern "C" {
         register: u32,
         factors: &[[u64; 2]; 5],
     ) -> Outcome;
+    fn anyrdma_fold_wide(
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        register: u32,
+        factors: &[[u64; 2]; 5],
+    ) -> Outcome;
     fn anyrdma_divide(
         to: *mut u8,
         from: *const u8,
@@ -248,17 +292,18 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()
         // SAFETY: see below.
         return unsafe { anyrdma_copy_lines(to, from, len) }.result().map(drop);
     }
-    let is_long = len > *WIDE_COPIES.end() && !has_quick_string_copy();
-    let is_wide = (WIDE_COPIES.contains(&len) || is_long) && is_x86_feature_detected!("avx2");
+    let is_wide =
+        len >= *WIDE_COPIES.start() && !is_string_copy(len) && is_x86_feature_detected!("avx2");
     let copy = if is_wide { anyrdma_copy_wide } else { anyrdma_copy };
     // SAFETY: the caller's promise, here and below, is that the memory is ours to touch if mapped.
     unsafe { copy(to, from, len) }.result().map(drop)
 }
 
-/// Otherwise `rep movsb` is slow at any length, unless both ends are aligned alike.
+/// Whether `rep movsb` suits a copy of `len` bytes. Without ERMS it is slow at any length, unless both
+/// ends are aligned alike.
 #[inline]
-fn has_quick_string_copy() -> bool {
-    is_x86_feature_detected!("ermsb")
+pub(super) fn is_string_copy(len: usize) -> bool {
+    len > *WIDE_COPIES.end() && is_x86_feature_detected!("ermsb")
 }
 
 /// Copies one or more whole cache lines past the caches. Only [`end_streams`] orders them.
