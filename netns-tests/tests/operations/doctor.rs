@@ -184,7 +184,7 @@ fn it_names_a_missing_capability_and_a_low_memlock_limit() {
     assert_names(
         &ask(",+net_admin,+net_raw,+bpf", 64 << 10, ""),
         1,
-        &["memlock problem", "5120 KiB", "is 64 KiB", "prlimit"],
+        &["memlock problem", "2560 KiB", "is 64 KiB", "prlimit"],
     );
     assert_names(&ask("", 0, "--link auto"), 2, &["capabilities warning", "memlock warning"]);
     assert_names(&ask("", 0, "--link udp"), 0, &[]);

@@ -83,7 +83,7 @@ pub struct Config {
     /// The path MTU. By default, the largest that the interface carries. Lower it if a hop on the
     /// way carries less.
     pub mtu: Option<Mtu>,
-    /// Receive buffers per queue, of 4 KiB of locked memory each. More of them absorb longer bursts
+    /// Receive buffers per queue, of 2 or 4 KiB of locked memory each. More of them absorb longer bursts
     /// and allow larger windows. By default 1024, and fewer on an interface with over eight queues.
     pub ring_frames: Option<u32>,
     /// Whether the background thread spins. That answers one-sided operations sooner, but takes a

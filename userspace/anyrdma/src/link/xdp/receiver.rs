@@ -10,16 +10,20 @@ use xsk_rs::{FillQueue, FrameDesc, Umem};
 use super::batch::{Batch, contents, ends_frame};
 use super::rings::{ReceiveRing, run_driver};
 use super::shard::{Dealer, Held, VERIFIED};
-use super::socket::FRAME_SIZE;
+use super::socket::BufferSize;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
 use crate::memory::prefetch;
+
+/// A batch of no more buffers is fetched all at once.
+const FEW: usize = 2;
 
 pub(super) struct Receiver {
     _closed_in_child: ClosedInChild,
     /// The fill ring keeps it open.
     pub(super) socket: RawFd,
     umem: Umem,
+    buffer_size: BufferSize,
     ring: Held<ReceiveRing>,
     fill: FillQueue,
     batch: Batch,
@@ -34,7 +38,7 @@ impl Receiver {
     /// # Safety
     /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
     pub(super) unsafe fn new(
-        umem: Umem,
+        (umem, buffer_size): (Umem, BufferSize),
         (ring, mut fill): (ReceiveRing, FillQueue),
         frames: &[FrameDesc],
         dealer: &mut Dealer,
@@ -46,6 +50,7 @@ impl Receiver {
             socket: ring.descriptor(),
             ring: dealer.deal(ring, &umem, frames.len() as u32),
             umem,
+            buffer_size,
             fill,
             batch: Batch::new(),
             spent: Vec::with_capacity(2 * RECEIVE_BATCH),
@@ -83,6 +88,14 @@ impl Receiver {
             Held::ByShard(crossing) => crossing.fetch(buffers),
         };
         let count = self.batch.pass(fetch, |buffers| {
+            // Likewise for the rest of a message that someone waits for. A stream has time to hide them.
+            if buffers.len() <= FEW {
+                for buffer in &*buffers {
+                    // SAFETY: see below.
+                    let lines = unsafe { self.umem.data(buffer) }.contents().chunks(64);
+                    lines.for_each(|line| prefetch(line.as_ptr().addr() as u64));
+                }
+            }
             for frame in buffers.split_inclusive(ends_frame) {
                 // SAFETY: the buffers are ours until they go back on the fill ring below.
                 deliver(unsafe { contents(&self.umem, frame) }, frame[0].options() & VERIFIED != 0);
@@ -90,7 +103,7 @@ impl Receiver {
             if let Some(last) = buffers.last() {
                 // SAFETY: as above.
                 self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
-                    + FRAME_SIZE as usize;
+                    + self.buffer_size.0 as usize;
             }
             self.spent.extend_from_slice(buffers);
             if self.spent.len() >= self.refill_at {

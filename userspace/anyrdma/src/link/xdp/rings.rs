@@ -4,7 +4,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use xsk_rs::{FrameDesc, RxQueue, TxQueue};
 
 use super::transmitter::FRAMES;
@@ -62,8 +62,10 @@ impl TransmitRing {
         // In copy mode one call sends at most 32 buffers, and reports nothing of the rest.
         while self.unsent > 0 {
             if self.queue.needs_wakeup() {
-                // A failure shows as a lack of progress.
-                let _ = self.queue.wakeup();
+                // SAFETY: the queue keeps it open.
+                let socket = unsafe { BorrowedFd::borrow_raw(self.descriptor()) };
+                // A failure shows as a lack of progress. libc's call would add two atomic operations.
+                let _ = send(socket, &[], SendFlags::DONTWAIT);
             }
             let before = std::mem::replace(&mut self.unsent, FRAMES - self.queue.nb_free_exact());
             if self.unsent == before {

@@ -10,7 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::responder::Responder;
 use super::shard::Dealer;
-use super::socket::{self, FRAME_CAPACITY, FRAME_SIZE, Queue, Shape};
+use super::socket::{self, BufferSize, Queue, Shape};
 use super::{Claims, Program, Rail, Seat, Transmitters, XdpLink, XdpMode, transmitter};
 use crate::host::Interface;
 use crate::{Config, Error, Result};
@@ -39,7 +39,8 @@ impl XdpLink {
             let attempt = Attempt::new(interface, interfaces, config, seat)?;
             attempt.into_rail(index, modes, &mut dealer, &mut transmitters)
         };
-        let frames_per_packet = (mtu.bytes() + Mtu::OVERHEAD).div_ceil(FRAME_CAPACITY as u32);
+        let capacity = buffer_size(interfaces).capacity() as u32;
+        let frames_per_packet = (mtu.bytes() + Mtu::OVERHEAD).div_ceil(capacity);
         Ok(Self {
             rails: interfaces.iter().enumerate().map(open).collect::<Result<_>>()?,
             transmitters,
@@ -54,6 +55,10 @@ impl XdpLink {
     }
 }
 
+fn buffer_size(rails: &[Interface]) -> BufferSize {
+    BufferSize::for_mtu(rails.iter().map(|rail| rail.mtu).fold(0, u32::max))
+}
+
 fn ring_frames(rails: &[Interface], config: &Config) -> u32 {
     let queues: u32 = rails.iter().map(|rail| rail.receive_queues).sum();
     config.ring_frames.unwrap_or(1 << (FRAME_BUDGET / queues).clamp(64, 1024).ilog2())
@@ -65,7 +70,7 @@ pub(crate) fn locked_kib(rails: &[Interface], config: &Config) -> u64 {
         u64::from(queues) * u64::from(ring_frames(rails, config))
             + u64::from(queues.min(config.threads.into()) * transmitter::FRAMES)
     });
-    frames.sum::<u64>() * u64::from(FRAME_SIZE >> 10)
+    frames.sum::<u64>() * u64::from(buffer_size(rails).0 >> 10)
 }
 
 struct Attempt<'a> {
@@ -144,6 +149,7 @@ impl<'a> Attempt<'a> {
         let shape = Shape {
             mode,
             multi_buffer,
+            buffer_size: buffer_size(self.rails),
             ring_frames: ring_frames(self.rails, self.config),
             senders: self.config.threads.into(),
             busy_polls: self.config.busy_poll,

@@ -18,14 +18,27 @@ use crate::link::RECEIVE_BATCH;
 use crate::link::udp::set_option;
 use crate::memory::mappings;
 
-pub(super) const FRAME_SIZE: u32 = 4096;
-/// The kernel keeps the first 256 bytes of every buffer.
-pub(super) const FRAME_CAPACITY: usize = FRAME_SIZE as usize - 256;
+/// The bytes of each buffer.
+#[derive(Clone, Copy)]
+pub(super) struct BufferSize(pub(super) u32);
+
+impl BufferSize {
+    /// A page, or half of one where that will do: a ring's lap then misses the TLB far less.
+    pub(super) fn for_mtu(mtu: u32) -> Self {
+        Self(if mtu <= 1500 { 2048 } else { 4096 })
+    }
+
+    /// The kernel keeps the first 256 bytes.
+    pub(super) fn capacity(self) -> usize {
+        self.0 as usize - 256
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) mode: XdpMode,
     pub(super) multi_buffer: bool,
+    pub(super) buffer_size: BufferSize,
     pub(super) ring_frames: u32,
     /// The first so many queues also transmit.
     pub(super) senders: u32,
@@ -34,7 +47,7 @@ pub(super) struct Shape {
 
 /// A bound socket.
 pub(super) struct Queue {
-    umem: Umem,
+    umem: (Umem, BufferSize),
     inbound: ((ReceiveRing, FillQueue), Vec<FrameDesc>),
     outbound: Option<((TransmitRing, CompQueue), Vec<FrameDesc>)>,
 }
@@ -58,11 +71,11 @@ impl Queue {
 }
 
 pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queue> {
-    let sends = queue < shape.senders;
+    let (sends, BufferSize(size)) = (queue < shape.senders, shape.buffer_size);
     let rx_size = QueueSize::new(shape.ring_frames).map_err(os_error)?;
     let tx_size = QueueSize::new(transmitter::FRAMES).map_err(os_error)?;
     let layout = UmemConfig::builder()
-        .frame_size(FrameSize::new(FRAME_SIZE).map_err(os_error)?)
+        .frame_size(FrameSize::new(size).map_err(os_error)?)
         .fill_queue_size(rx_size)
         .comp_queue_size(tx_size)
         .build()
@@ -71,10 +84,9 @@ pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queu
     let count = NonZeroU32::new(count).ok_or(io::ErrorKind::InvalidInput)?;
     let (umem, mut rx_frames) = Umem::new(layout, count, false).map_err(os_error)?;
     // SAFETY: the buffer is this UMEM's, and no ring has it yet.
-    let start = unsafe { umem.data(&rx_frames[0]) }.contents().as_ptr() as u64
-        / u64::from(FRAME_SIZE)
-        * u64::from(FRAME_SIZE);
-    mappings::keep_from_children(start..start + u64::from(count.get() * FRAME_SIZE));
+    let start = unsafe { umem.data(&rx_frames[0]) }.contents().as_ptr() as u64 / u64::from(size)
+        * u64::from(size);
+    mappings::keep_from_children(start..start + u64::from(count.get() * size));
     let tx_frames = rx_frames.split_off(shape.ring_frames as usize);
 
     let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
@@ -114,7 +126,7 @@ pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queu
     let (fill, completions) =
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
     Ok(Queue {
-        umem,
+        umem: (umem, shape.buffer_size),
         inbound: ((ReceiveRing { queue: rx, busy_polls: shape.busy_polls }, fill), rx_frames),
         outbound: sends.then(|| ((TransmitRing::new(tx), completions), tx_frames)),
     })

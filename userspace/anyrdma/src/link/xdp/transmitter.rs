@@ -11,7 +11,7 @@ use xsk_rs::{CompQueue, FrameDesc, Umem};
 
 use super::rings::TransmitRing;
 use super::shard::{Dealer, Held};
-use super::socket::FRAME_CAPACITY;
+use super::socket::BufferSize;
 use crate::fork::ClosedInChild;
 use crate::memory::prefetch;
 
@@ -25,6 +25,8 @@ const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct Transmitter {
     _closed_in_child: ClosedInChild,
     umem: Umem,
+    /// Of one buffer.
+    capacity: usize,
     ring: Held<TransmitRing>,
     completions: CompQueue,
     /// A stack, so that the few buffers in use stay in the cache.
@@ -46,7 +48,7 @@ impl Transmitter {
     /// # Safety
     /// The rings and `frames` must belong to `umem`, and nothing else may use those frames.
     pub(super) unsafe fn new(
-        umem: Umem,
+        (umem, buffer_size): (Umem, BufferSize),
         (ring, completions): (TransmitRing, CompQueue),
         frames: Vec<FrameDesc>,
         dealer: &mut Dealer,
@@ -54,6 +56,7 @@ impl Transmitter {
         Self {
             _closed_in_child: ClosedInChild::new(ring.descriptor()),
             umem,
+            capacity: buffer_size.capacity(),
             ring: dealer.deal_along(ring),
             completions,
             staged: Vec::with_capacity(frames.len()),
@@ -94,7 +97,7 @@ impl Transmitter {
         len: usize,
         build: impl FnOnce(&mut ChunksMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (Some(buffer), ..=FRAME_CAPACITY) = (self.free.last_mut(), len) else {
+        let Some(buffer) = self.free.last_mut().filter(|_| len <= self.capacity) else {
             return self.stage_across(len, build);
         };
         buffer.set_options(0);
@@ -109,7 +112,7 @@ impl Transmitter {
             self.send_staged();
         }
         self.batch += 1;
-        // Buffers lie a page apart, so their first lines crowd each other out of the nearest cache.
+        // Buffers lie a power of two apart, so their first lines crowd each other out of the nearest cache.
         if let Some(next) = self.free.last() {
             // SAFETY: as above.
             let start = unsafe { self.umem.data(next) }.contents().as_ptr().addr() as u64;
@@ -125,14 +128,14 @@ impl Transmitter {
         len: usize,
         build: impl FnOnce(&mut ChunksMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Some(first) = self.free.len().checked_sub(len.div_ceil(FRAME_CAPACITY)) else {
+        let Some(first) = self.free.len().checked_sub(len.div_ceil(self.capacity)) else {
             self.discarded += 1;
             return Ok(());
         };
         let mut left = len;
         let mut buffers = self.free[first..].iter_mut();
         let mut views: [_; MAX_CHUNKS] = std::array::from_fn(|_| {
-            let (buffer, taken) = (buffers.next()?, left.min(FRAME_CAPACITY));
+            let (buffer, taken) = (buffers.next()?, left.min(self.capacity));
             left -= taken;
             buffer.set_options(if left > 0 { CONTINUES } else { 0 });
             // SAFETY: a free buffer is this UMEM's, and is on neither ring.
