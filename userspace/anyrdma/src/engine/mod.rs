@@ -155,7 +155,7 @@ impl Engine {
     }
 
     /// [`on_posted`](Self::on_posted) must follow.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enqueue(
         &mut self,
         qpn: Qpn,

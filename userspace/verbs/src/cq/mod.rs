@@ -161,41 +161,28 @@ pub(crate) unsafe extern "C-unwind" fn poll_cq(
     wanted: c_int,
     out: *mut ibv_wc,
 ) -> c_int {
-    // Programs that spin ask for few, and clearing a large batch would slow their loop.
-    unsafe {
-        if wanted <= 2 {
-            poll_in_batches::<2>(cq, wanted, out)
-        } else {
-            poll_in_batches::<16>(cq, wanted, out)
-        }
-    }
-}
-
-/// Each batch takes the engine's lock once.
-unsafe fn poll_in_batches<const BATCH: usize>(
-    cq: *mut ibv_cq,
-    wanted: c_int,
-    out: *mut ibv_wc,
-) -> c_int {
     let poll = || {
         let (cq, wanted) = (unsafe { Cq::from_c(cq) }?, usize::try_from(wanted).unwrap_or(0));
-        let (raw, mut batch, mut count) =
-            (cq.context.nic.raw()?, [Completion::default(); BATCH], 0);
-        loop {
-            let batch = &mut batch[..BATCH.min(wanted - count)];
-            // Only an empty queue is a reason to drive the engine, and an error must lose nothing.
-            let taken = match count {
-                0 => raw.poll(cq.id, batch)?,
-                _ => raw.with(|device| device.poll_cq(cq.id, batch)).unwrap_or(0),
-            };
-            for completion in &batch[..taken] {
+        let (raw, mut count) = (cq.context.nic.raw()?, 0);
+        let mut hand_out = |batch: &[Completion]| -> Result<usize> {
+            for completion in batch {
                 unsafe { put(out.wrapping_add(count), work_completion(completion)) }?;
                 count += 1;
             }
-            if taken < BATCH || count == wanted {
-                return Ok(count as c_int);
-            }
+            Ok(wanted - count)
+        };
+        // Most polls find one or none, and clearing a large batch would slow them.
+        let mut first = [Completion::default(); 2];
+        let taken = raw.poll(cq.id, &mut first[..wanted.min(2)])?;
+        let (mut left, mut is_full) = (hand_out(&first[..taken])?, taken == first.len());
+        while is_full && left > 0 {
+            let mut batch = [Completion::default(); 16];
+            // Only an empty queue is a reason to drive the engine, and an error must lose nothing.
+            let taken = raw.with(|device| device.poll_cq(cq.id, &mut batch[..left.min(16)]));
+            let taken = taken.unwrap_or(0);
+            (left, is_full) = (hand_out(&batch[..taken])?, taken == batch.len());
         }
+        Ok((wanted - left) as c_int)
     };
     guard("ibv_poll_cq", poll).unwrap_or(-1)
 }
