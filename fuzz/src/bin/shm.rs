@@ -155,7 +155,8 @@ impl Rig {
                 true
             };
             let is_bulk = len >= BULK && filling & 1 == 1;
-            if !(is_bulk && self.writer.push_around(&self.memory, &mut self.record, len, build)) {
+            let lens = (len, len.saturating_sub(usize::from(filling)).max(BULK));
+            if !(is_bulk && self.writer.push_around(&self.memory, &mut self.record, lens, build)) {
                 self.writer.push(&self.memory, &mut self.record, len);
             }
             self.unpublished.push((len, filling));
@@ -181,6 +182,20 @@ impl Rig {
         }
         self.reader.release(&self.memory);
         outcome != Ok(None)
+    }
+
+    /// Takes the frames of `len` bytes that lead the ring, as a run does.
+    fn receive_alike(&mut self, len: usize) {
+        self.reader.look(&self.memory);
+        let offsets: Vec<_> = self.reader.alike(&self.memory, len).collect();
+        for &offset in &offsets {
+            let bytes = self.record.lines(len);
+            self.memory.read(offset, bytes);
+            if let Some(expected) = &mut self.expected {
+                assert!(expected.pop_front().is_some_and(|it| frame(it.0, it.1) == bytes));
+            }
+        }
+        self.reader.skip(offsets.len(), len);
     }
 
     fn drain(&mut self) {
@@ -220,7 +235,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             2 => rig.push(1 + input.below(TRAY), input.any()),
             3 | 4 => rig.push(MAX_FRAME, input.any()),
             5..8 => rig.publish(),
-            8..11 => _ = rig.receive(),
+            8..10 => _ = rig.receive(),
+            10 => rig.receive_alike(input.pick(&[MAX_FRAME, TRAY / 2])),
             11 => rig.drain(),
             12 => (rig.writer, rig.unpublished) = (Writer::resume(&rig.memory, RING), Vec::new()),
             13 => {

@@ -7,7 +7,7 @@ mod spans;
 mod windows;
 
 pub use regions::{Denied, MAX_REGIONS, Regions, Registration};
-pub use spans::Source;
+pub use spans::{Payloads, Source};
 pub(crate) use spans::{Span, scatter, scatter_run};
 pub use windows::{Binding, WindowKind};
 

@@ -60,20 +60,33 @@ pub(crate) fn scatter(
     Ok(())
 }
 
+/// Those of a run of packets. Any iterator will do, but they may also take turns in one buffer.
+pub trait Payloads {
+    /// Shows `take` up to `most` of them with their indices, until it declines one. Returns how many
+    /// it has taken.
+    fn offer(self, most: u32, take: impl FnMut(u32, &[u8]) -> bool) -> u32;
+}
+
+impl<'a, I: Iterator<Item = &'a [u8]>> Payloads for I {
+    #[inline]
+    fn offer(self, most: u32, mut take: impl FnMut(u32, &[u8]) -> bool) -> u32 {
+        (0..most).zip(self).take_while(|&(nth, payload)| take(nth, payload)).count() as u32
+    }
+}
+
 /// Copies `payloads` one after another into `range` of a list of spans, and says how many. It stops
 /// at one that does not have `len` bytes, does not fit or faults.
 #[inline]
-pub(crate) fn scatter_run<'a>(
+pub(crate) fn scatter_run(
     memory: &mut impl Memory,
     (spans, range): (&[Span], Range<u32>),
     len: u32,
-    payloads: impl Iterator<Item = &'a [u8]>,
+    payloads: impl Payloads,
 ) -> u32 {
-    let offsets = (0..range.len() as u32 / len).map(|nth| range.start + nth * len);
-    let placed = offsets.zip(payloads).take_while(|&(offset, payload)| {
+    payloads.offer(range.len() as u32 / len, |nth, payload| {
+        let offset = range.start + nth * len;
         payload.len() == len as usize && scatter(memory, spans, offset, payload.into()).is_ok()
-    });
-    placed.count() as u32
+    })
 }
 
 /// A reference to the payload of an outgoing packet. Nothing is copied until a link reads it.

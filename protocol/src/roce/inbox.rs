@@ -8,7 +8,7 @@ use super::{
     Completion, CompletionKind, CqId, Error, Event, Failure, Invalid, QpSpec, Receives, SrqId,
     Status, limits,
 };
-use crate::memory::{Access, Memory, Segment, Span, scatter, scatter_run};
+use crate::memory::{Access, Memory, Payloads, Segment, Span, scatter, scatter_run};
 use crate::wire::Chunks;
 use crate::wire::roce::{Mtu, Operation, Packet, Position, Qpn, Reth};
 
@@ -165,10 +165,10 @@ impl Inbox {
     /// Places full packets from the middle of the message in progress, up to the first that
     /// [`accept`](Self::accept) would refuse. Returns how many.
     #[inline]
-    pub(super) fn accept_run<'a>(
+    pub(super) fn accept_run(
         &mut self,
         cx: &Context<'_>,
-        (is_write, payloads): (bool, impl Iterator<Item = &'a [u8]>),
+        (is_write, payloads): (bool, impl Payloads),
         mtu: Mtu,
         memory: &mut impl Memory,
     ) -> u32 {

@@ -59,7 +59,7 @@ pub struct IncomingRun<P> {
     pub source: IpAddr,
     /// DSCP and ECN.
     pub traffic_class: u8,
-    /// An iterator over their payloads, whose ICRCs have been verified.
+    /// Their [`Payloads`](crate::memory::Payloads), whose ICRCs have been verified.
     pub payloads: P,
 }
 

@@ -9,7 +9,9 @@ use super::{
     Completion, CompletionKind, CqId, Data, Error, Failure, Flags, QpSpec, Remote, SendRequest,
     Status, Transmit, Verb, limits,
 };
-use crate::memory::{Access, Atomic, Fault, Memory, Regions, Source, scatter, scatter_run};
+use crate::memory::{
+    Access, Atomic, Fault, Memory, Payloads, Regions, Source, scatter, scatter_run,
+};
 use crate::wire::Chunks;
 use crate::wire::roce::{Deth, Mtu, Operation, Position, Qpn, Reth, Service};
 
@@ -276,13 +278,13 @@ impl SendQueue {
 
     /// The same for the full packets with these `sequences`. Returns how many it has stored.
     #[inline]
-    pub(super) fn store_run<'a>(
+    pub(super) fn store_run(
         &self,
         regions: &Regions,
         memory: &mut impl Memory,
         request: &Request,
         sequences: Range<u64>,
-        payloads: impl Iterator<Item = &'a [u8]>,
+        payloads: impl Payloads,
     ) -> u32 {
         let spans = self.queue.spans(request);
         if !regions.are_usable(spans) {

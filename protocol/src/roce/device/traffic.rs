@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{Device, find};
 use crate::Instant;
 use crate::congestion::Control;
-use crate::memory::Memory;
+use crate::memory::{Memory, Payloads};
 use crate::roce::intake::stream_of;
 use crate::roce::port::{Step, payload_in};
 use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
@@ -43,10 +43,10 @@ impl Device {
     /// Takes packets from the start of a run, for as long as none needs a decision, and says how
     /// many. That is several times cheaper. The others must go to [`handle_packet`](Self::handle_packet).
     #[inline]
-    pub fn handle_run<'a>(
+    pub fn handle_run(
         &mut self,
         now: Instant,
-        run: IncomingRun<impl Iterator<Item = &'a [u8]>>,
+        run: IncomingRun<impl Payloads>,
         memory: &mut impl Memory,
     ) -> u32 {
         let qpn = run.bth.dest_qp;

@@ -3,7 +3,7 @@
 use super::{Inbound, Outbound, QueuePair};
 use crate::Instant;
 use crate::congestion::{Arrival, Feedback};
-use crate::memory::Memory;
+use crate::memory::{Memory, Payloads};
 use crate::roce::intake::flow_id;
 use crate::roce::port::cost;
 use crate::roce::resources::Resources;
@@ -47,13 +47,11 @@ impl QueuePair {
 
     /// Returns how many of its packets it has taken.
     #[inline]
-    pub(in crate::roce) fn handle_run<'a>(
+    pub(in crate::roce) fn handle_run(
         &mut self,
         now: Instant,
         shared: &mut Resources,
-        IncomingRun { bth, source, traffic_class, payloads }: IncomingRun<
-            impl Iterator<Item = &'a [u8]>,
-        >,
+        IncomingRun { bth, source, traffic_class, payloads }: IncomingRun<impl Payloads>,
         memory: &mut impl Memory,
     ) -> u32 {
         let is_plain = bth.opcode.is_rc_middle()

@@ -1,7 +1,7 @@
 //! Packets from the middle of a message, which are handled together as long as none needs a decision.
 
 use super::Requester;
-use crate::memory::Memory;
+use crate::memory::{Memory, Payloads};
 use crate::roce::port::Flow;
 use crate::roce::resources::Context;
 use crate::roce::send_queue::{Abort, Detail, SendQueue};
@@ -47,11 +47,11 @@ impl Requester {
 
     /// Stores the next packets of the oldest READ's response, short of its last. Returns how many.
     #[inline]
-    pub(in crate::roce) fn handle_run<'a>(
+    pub(in crate::roce) fn handle_run(
         &mut self,
         cx: &mut Context<'_>,
         queue: &mut SendQueue,
-        (bth, payloads): (&Bth, impl Iterator<Item = &'a [u8]>),
+        (bth, payloads): (&Bth, impl Payloads),
         memory: &mut impl Memory,
     ) -> u32 {
         let sequence = self.ledger.oldest();

@@ -1,7 +1,7 @@
 //! Packets from the middle of a message, which are handled together as long as none needs a decision.
 
 use super::Responder;
-use crate::memory::{Access, Memory, Source};
+use crate::memory::{Access, Memory, Payloads, Source};
 use crate::roce::inbox::Inbox;
 use crate::roce::port::Flow;
 use crate::roce::resources::Context;
@@ -11,11 +11,11 @@ use crate::wire::roce::{Bth, Mtu, Operation, Position, Psn};
 impl Responder {
     /// Executes the next packets of a SEND or a WRITE, short of its last. Returns how many.
     #[inline]
-    pub(in crate::roce) fn handle_run<'a>(
+    pub(in crate::roce) fn handle_run(
         &mut self,
         cx: &mut Context<'_>,
         inbox: &mut Inbox,
-        (bth, payloads): (&Bth, impl Iterator<Item = &'a [u8]>),
+        (bth, payloads): (&Bth, impl Payloads),
         mtu: Mtu,
         memory: &mut impl Memory,
     ) -> u32 {

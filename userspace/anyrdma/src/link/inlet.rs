@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{Fault, Payloads};
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
@@ -118,10 +118,10 @@ impl Inlet<'_> {
         }
     }
 
-    /// Delivers the packets of `run` that `datagrams` starts with, as far as the device takes them
-    /// together. Returns how many.
+    /// Delivers the packets of `run` with these `payloads`, as far as the device takes them together.
+    /// Returns how many.
     #[inline]
-    pub(super) fn run(&mut self, run: Run<'_>, traffic_class: u8, datagrams: &[u8]) -> u32 {
+    pub(super) fn run(&mut self, run: Run<'_>, traffic_class: u8, payloads: impl Payloads) -> u32 {
         let (source, destination) = run.envelope.addresses();
         // A capture needs whole frames.
         if self.capture.is_on()
@@ -130,8 +130,7 @@ impl Inlet<'_> {
         {
             return 0;
         }
-        let run =
-            IncomingRun { bth: run.bth, source, traffic_class, payloads: run.payloads(datagrams) };
+        let run = IncomingRun { bth: run.bth, source, traffic_class, payloads };
         self.device.handle_run(self.now, run, &mut HostMemory)
     }
 

@@ -10,6 +10,7 @@ mod layout;
 mod member;
 mod ring;
 mod roster;
+mod run;
 mod stores;
 mod tray;
 mod writers;
@@ -31,6 +32,7 @@ use crate::capture::Capture;
 use attention::{Attention, change_senders};
 use layout::{Field, SEATS, Seat};
 use ring::{Frame, Reader, Record};
+use run::Lead;
 use writers::{Writers, Writing};
 
 pub(crate) use file::{stay_out, unnamed, usual_path};
@@ -126,7 +128,7 @@ impl ShmLink {
         }
         let (member, attention) = (&self.member, &self.attention);
         let writing = &mut Writing { writers: &mut self.writers, member, attention };
-        let (mut count, mut bytes) = (0, 0);
+        let (mut count, mut budget) = (0, member.layout.ring_size() / 4);
         while count < RECEIVE_BATCH {
             match reader.pop(memory, &mut self.record) {
                 Ok(None) => break,
@@ -135,9 +137,12 @@ impl ShmLink {
                         writer.hear(reader);
                     }
                     inlet.unsorted(frame, is_verified, writing);
-                    bytes += frame.len();
-                    let has_had_enough = bytes >= self.member.layout.ring_size() / 4;
-                    count = if has_had_enough { RECEIVE_BATCH } else { count + 1 };
+                    budget = budget.saturating_sub(frame.len());
+                    if is_verified && let Some(lead) = Lead::of(frame) {
+                        let ring = (memory, &mut *reader, &mut *self.record);
+                        budget = budget.saturating_sub(lead.follow(ring, budget, inlet));
+                    }
+                    count = if budget == 0 { RECEIVE_BATCH } else { count + 1 };
                 }
                 Err(ring::Damage) => {
                     self.damaged += 1;

@@ -7,7 +7,6 @@
 use std::ops::Range;
 
 use anyrdma_protocol::wire::check_icrc_while;
-use anyrdma_protocol::wire::roce::Mtu;
 
 use super::layout::{Ring, TRAY};
 use super::stores::{LONG, Stores, Way};
@@ -25,11 +24,12 @@ const MAX_RECORD: usize = record_len(MAX_FRAME);
 pub(super) const HEADROOM: usize = MAX_RECORD + 2048;
 /// From this length on, bytes can get their CRC while they are copied.
 pub(super) const BULK: usize = 1024;
-/// The lines of a record that hold all of its headers.
-const HEADERS: usize = (PREFIX + MAX_FRAME - Mtu::MAX.bytes() as usize).next_multiple_of(ALIGNMENT);
+/// A hole leaves about so much of the payload before it, since a copy of less is slow.
+const LEAD_IN: usize = 16;
 /// The most that follows a payload: padding and the ICRC.
 const TRAILER: usize = 3 + 4;
-const _: () = assert!(*CRC_COPIES.start() <= BULK - HEADERS && MAX_FRAME <= *CRC_COPIES.end());
+const _: () = assert!(*CRC_COPIES.start() <= BULK - LEAD_IN - ALIGNMENT - TRAILER - CRC_BLOCK);
+const _: () = assert!(MAX_FRAME <= *CRC_COPIES.end());
 
 pub(super) const fn record_len(frame_len: usize) -> usize {
     (PREFIX + frame_len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
@@ -47,6 +47,12 @@ impl Record {
     #[inline]
     pub(super) fn frame(&mut self, len: usize) -> &mut [u8] {
         &mut self.0[PREFIX..][..len]
+    }
+
+    /// Room that starts a cache line.
+    #[inline]
+    pub(super) fn lines(&mut self, len: usize) -> &mut [u8] {
+        &mut self.0[..len]
     }
 }
 
@@ -190,7 +196,7 @@ impl Writer {
         &mut self,
         memory: &SharedMemory,
         record: &mut Record,
-        len: usize,
+        (len, payload_len): (usize, usize),
         build: impl FnOnce(&mut [u8], Hole) -> bool,
     ) -> bool {
         let (offset, room) = self.ring.locate(self.head, record_len(len));
@@ -199,9 +205,9 @@ impl Writer {
         }
         let way = self.stores.choose(room);
         let (streams, started) = (way == Way::Streamed, (way == Way::Timed).then(now));
-        let end = HEADERS + (PREFIX + len - TRAILER - HEADERS) / CRC_BLOCK * CRC_BLOCK;
-        let hole =
-            Hole { range: HEADERS - PREFIX..end - PREFIX, offset: offset + HEADERS, streams };
+        let start = (PREFIX + len - payload_len + LEAD_IN).next_multiple_of(ALIGNMENT);
+        let end = start + (PREFIX + len - TRAILER - start) / CRC_BLOCK * CRC_BLOCK;
+        let hole = Hole { range: start - PREFIX..end - PREFIX, offset: offset + start, streams };
         self.has_streamed |= streams;
         if !build(record.frame(len), hole) {
             memory.end_streams();
@@ -209,7 +215,7 @@ impl Writer {
         }
         record.0[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
         let write = if streams { SharedMemory::stream } else { SharedMemory::write };
-        write(memory, offset, &record.0[..HEADERS]);
+        write(memory, offset, &record.0[..start]);
         write(memory, offset + end, &record.0[end..room]);
         started.into_iter().for_each(|started| self.stores.note(room, now() - started));
         self.head = self.head.wrapping_add(room as u64);
@@ -325,6 +331,25 @@ impl Reader {
             memory.read(self.ring.bytes, &mut record.0[first..record_len(len)]);
         }
         Ok(Some(Frame { bytes: record.frame(len), is_verified: false }))
+    }
+
+    /// Where the next frames are, for as long as each has `len` bytes and lies in one piece. They stay
+    /// until they are [skipped](Self::skip).
+    #[inline]
+    pub(super) fn alike(&self, memory: &SharedMemory, len: usize) -> impl Iterator<Item = usize> {
+        let waiting = self.head.wrapping_sub(self.tail);
+        // Where the tray stands in, the ring still has a record from its last lap.
+        let is_plain = waiting <= self.ring.size as u64 && !self.tray.is_full();
+        let (start, room) =
+            self.ring.locate(self.tail, if is_plain { waiting as usize } else { 0 });
+        let records = (0..room / record_len(len)).map(move |nth| start + nth * record_len(len));
+        records.take_while(move |&at| load_prefix(memory, at) == len as u64).map(|at| at + PREFIX)
+    }
+
+    /// Goes past so many of the frames that are [`alike`](Self::alike).
+    #[inline]
+    pub(super) fn skip(&mut self, count: usize, len: usize) {
+        self.tail = self.tail.wrapping_add((count * record_len(len)) as u64);
     }
 
     /// The next frame's length, if the tray has it.
@@ -493,8 +518,8 @@ mod tests {
             outgoing.emit_around((frame, range), marking, read, carry).is_ok()
         };
         writer.look_for_room(memory);
-        let is_pushed =
-            should_copy_with_crc(len) && writer.push_around(memory, &mut record, len, build);
+        let is_pushed = should_copy_with_crc(len)
+            && writer.push_around(memory, &mut record, (len, payload.len()), build);
         outgoing.emit(&mut record.frame(len).into(), marking, |part| read(0, part)).unwrap();
         if !is_pushed {
             writer.push(memory, &mut record, len);

@@ -134,7 +134,7 @@ impl Writing<'_> {
             writer.push_around(
                 memory,
                 record,
-                frame_len,
+                (frame_len, packet.payload().len()),
                 |frame, Hole { range, offset, streams }| {
                     let len = range.len();
                     let carry = |skipped, crc| {

@@ -60,7 +60,8 @@ impl Receiver {
                 let run = id
                     .filter(|_| self.port == PORT && !rest.is_empty())
                     .and_then(|id| Run::after(&envelope, source_port, id, &done[start..]));
-                let taken = run.map_or(0, |run| inlet.run(run, headers.traffic_class, rest));
+                let taken =
+                    run.map_or(0, |run| inlet.run(run, headers.traffic_class, run.payloads(rest)));
                 next_id = id.unwrap_or(next_id).wrapping_add(1 + taken as u16);
                 start = end + taken as usize * headers.segment;
             }
