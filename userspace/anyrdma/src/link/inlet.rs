@@ -55,6 +55,8 @@ pub(crate) struct Inlet<'a> {
     pub(super) will_return: bool,
     /// Whether `shm` has had traffic of late, whose polls should not pay for a system call.
     pub(super) is_shm_busy: bool,
+    /// The packets that all links have delivered in earlier rounds.
+    pub(super) arrivals: u64,
     pub(super) device: &'a mut Device,
     pub(super) ub: Option<&'a mut ub::Device>,
     /// The index of the link that delivers.

@@ -71,6 +71,7 @@ pub(crate) struct Links {
     /// The link that last delivered anything.
     latest: usize,
     shm_busy_until: Instant,
+    arrivals: u64,
     /// A bit for each link that a flush has work for.
     unflushed: u8,
     pub(crate) counters: LinkCounters,
@@ -89,6 +90,7 @@ impl Links {
             renewals: 0,
             latest: 0,
             shm_busy_until: Instant::ZERO,
+            arrivals: 0,
             counters: LinkCounters::default(),
             intake,
             capture,
@@ -238,6 +240,7 @@ impl Links {
             now,
             will_return,
             is_shm_busy: now < *shm_busy_until,
+            arrivals: self.arrivals,
             device,
             ub,
             link: 0,
@@ -266,6 +269,7 @@ impl Links {
                 break;
             }
         }
+        self.arrivals += count as u64;
         count
     }
 
@@ -282,6 +286,7 @@ impl Links {
             now,
             will_return: false,
             is_shm_busy: false,
+            arrivals: self.arrivals,
             device,
             ub: None,
             link: 0,

@@ -1,13 +1,13 @@
 //! The `udp` link: the same packets through ordinary UDP sockets, with no privilege.
 
 mod courier;
+mod quiet;
 mod receiver;
 mod socket;
 mod transmitter;
 
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
@@ -22,6 +22,7 @@ use super::{Detours, Inlet, Link, LinkCounters, LinkKind, Packet};
 use crate::capture::Capture;
 use crate::host::Interface;
 use crate::share::Sockets;
+use quiet::Quiet;
 use transmitter::Transmitter;
 
 pub(crate) use courier::Courier;
@@ -33,8 +34,6 @@ const MAX_WINDOW_BYTES: u32 = 1 << 20;
 /// What a datagram has beyond its payload in the middle of a message.
 const ROCE_HEADERS: u32 = 12 + 4;
 const UB_HEADERS: u32 = ub::OVERHEAD - 40 - 8;
-/// Beside `xdp`, a busy `shm` or another socket, one that has had no traffic for the first time is read once per the second.
-const QUIET: (Duration, Duration) = (Duration::from_millis(100), Duration::from_micros(100));
 
 pub(crate) struct UdpLink {
     roce: Inbound,
@@ -55,32 +54,32 @@ struct Inbound {
     earlier_drops: u64,
     /// Whether we have sent something since the last read, to which an answer may come.
     has_sent: bool,
-    last_traffic: Instant,
-    last_read: Instant,
+    quiet: Quiet,
 }
 
 impl Inbound {
     fn new(socket: Socket, port: u16) -> Self {
         let mut receiver = Receiver::new(socket, port);
         receiver.discard_all();
-        let (earlier_drops, never) = (receiver.socket.drops(), Instant::ZERO);
-        Self { receiver, earlier_drops, has_sent: false, last_traffic: never, last_read: never }
+        let earlier_drops = receiver.socket.drops();
+        Self { receiver, earlier_drops, has_sent: false, quiet: Quiet::default() }
     }
 
+    /// Its rival is `xdp`, a busy `shm` or another socket.
     #[inline]
     fn receive(&mut self, inlet: &mut Inlet<'_>, has_rival: bool) -> usize {
-        let now = inlet.now;
+        let Inlet { now, arrivals, .. } = *inlet;
         if std::mem::take(&mut self.has_sent) {
-            self.last_traffic = now;
+            self.quiet.on_traffic(now, arrivals);
         }
-        let is_quiet = now > self.last_traffic + QUIET.0 && now < self.last_read + QUIET.1;
-        if has_rival && is_quiet && inlet.will_return {
+        if has_rival && inlet.will_return && self.quiet.is_resting(now, arrivals) {
             return 0;
         }
-        (self.last_read, inlet.has_called_kernel) = (now, true);
+        self.quiet.on_read(now);
+        inlet.has_called_kernel = true;
         let count = self.receiver.receive(inlet);
         if count > 0 {
-            self.last_traffic = now;
+            self.quiet.on_traffic(now, arrivals);
         }
         count
     }
