@@ -272,11 +272,11 @@ impl Ledger {
     }
 
     /// That message leads so many waiting `packets`. If it is short and the first to leave now, they
-    /// get a chunk that holds them.
+    /// get a chunk that holds them. Where chunks are single packets, a train keeps its own.
     #[inline(always)]
     pub(crate) fn on_batch(&mut self, now: Instant, bytes: u32, packets: u64) {
         let is_first = || self.records.back().is_none_or(|last| last.sent_at != now);
-        if self.chunk.left > 0 && bytes < self.mtu.into() && is_first() {
+        if self.chunk.left > 0 && self.chunk.size > 1 && bytes < self.mtu.into() && is_first() {
             self.on_cut(packets);
         }
     }
