@@ -245,3 +245,17 @@ fn clients_that_give_up_still_count_against_the_backlog() {
     let events = std::iter::from_fn(|| two.managers[SERVER].poll_event());
     assert_eq!(events.filter(|event| matches!(event.1, Event::Request(_))).count(), MAX_BACKLOG);
 }
+
+#[test]
+fn a_request_still_counts_against_the_backlog_after_a_refused_call_to_accept_it() {
+    let mut two = Two::new();
+    for _ in 1..MAX_BACKLOG {
+        two.connect(addresses(), Some(PATH));
+        two.request();
+    }
+    two.connect(addresses(), Some(PATH));
+    let (id, too_long) = (two.request(), [0; PrivateData::IN_REPLY + 1]);
+    assert!(two.managers[SERVER].accept(two.now, id, offer(22), &too_long).is_err());
+    two.connect(addresses(), Some(PATH));
+    assert_eq!(two.next(SERVER, Duration::from_secs(1)), None);
+}

@@ -164,7 +164,6 @@ impl Manager {
     /// Says yes to a request. The queue pair must be ready, since data may overtake the answer.
     pub fn accept(&mut self, now: Instant, id: Id, offer: Offer, data: &[u8]) -> Result<(), Error> {
         let &Connection { is_lookup, service_id, .. } = self.in_phase(id, &[Phase::Deciding])?;
-        self.leave_backlog(id);
         if is_lookup {
             let data = private_data(data, PrivateData::IN_LOOKUP_REPLY)?;
             let body = Body::LookupReply { status: 0, service_id, offer, data };
@@ -175,6 +174,7 @@ impl Manager {
                 connection.ask(now, Phase::Accepting, body, outbox)
             });
         }
+        self.leave_backlog(id);
         Ok(())
     }
 
