@@ -4,6 +4,7 @@ use super::opcode::code;
 use super::{Aeth, Opcode, Position, Psn, Qpn, Service, Syndrome};
 use crate::memory::{Atomic, Key};
 use crate::wire::Malformed;
+use crate::wire::fields::{Length, Reader, Writer};
 
 /// The base transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,7 +159,7 @@ impl Header {
     #[inline(always)]
     pub(super) fn parse(bytes: &[u8]) -> Result<(Self, usize, usize), Malformed> {
         let mut reader = Reader(bytes);
-        let raw = reader.take()?;
+        let raw = reader.bytes()?;
         let (pad, version) = (raw[1] >> 4 & 3, raw[1] & 0x0F);
         if version != 0 {
             return Err(Malformed::Version);
@@ -172,15 +173,15 @@ impl Header {
     /// The bytes that the headers take on the wire.
     #[inline(always)]
     pub fn wire_len(&self) -> usize {
-        let mut len = Bth::LEN;
+        let mut len = Length(Bth::LEN);
         self.operation.emit(&mut len);
-        len
+        len.0
     }
 
     /// Fills `out`, which is [`wire_len`](Self::wire_len) long.
     #[inline(always)]
     pub(super) fn emit(&self, mut out: &mut [u8], pad: usize) {
-        out.put(self.bth.to_bytes(pad));
+        Writer::bytes(&mut out, &self.bth.to_bytes(pad));
         self.operation.emit(&mut out);
     }
 }
@@ -261,7 +262,7 @@ impl Operation {
             (Only, true),
         ];
         if opcode == Opcode::CNP {
-            reader.take::<CNP_RESERVED>()?;
+            reader.bytes::<CNP_RESERVED>()?;
             return Ok(Self::CongestionNotification);
         }
         if opcode == Opcode::EXTENSION {
@@ -272,11 +273,11 @@ impl Operation {
         Ok(match code {
             _ if service == Service::Ud => Self::Datagram {
                 deth: Deth { q_key: reader.u32()?, source_qp: Qpn::new(reader.u32()?) },
-                immediate: reader.when(code == code::SEND_ONLY_IMMEDIATE, Reader::u32)?,
+                immediate: reader.optional(code == code::SEND_ONLY_IMMEDIATE, Reader::u32)?,
             },
             code::SEND_FIRST..=code::SEND_ONLY_IMMEDIATE => {
                 let (position, has_immediate) = VARIANTS[usize::from(code)];
-                let immediate = reader.when(has_immediate, Reader::u32)?;
+                let immediate = reader.optional(has_immediate, Reader::u32)?;
                 Self::Send { position, immediate, invalidate: None }
             }
             code::SEND_LAST_INVALIDATE | code::SEND_ONLY_INVALIDATE => Self::Send {
@@ -286,15 +287,15 @@ impl Operation {
             },
             code::WRITE_FIRST..=code::WRITE_ONLY_IMMEDIATE => {
                 let (position, has_immediate) = VARIANTS[usize::from(code - code::WRITE_FIRST)];
-                let target = reader.when(position.is_first(), Reader::reth)?;
-                let immediate = reader.when(has_immediate, Reader::u32)?;
+                let target = reader.optional(position.is_first(), Reader::reth)?;
+                let immediate = reader.optional(has_immediate, Reader::u32)?;
                 Self::Write { position, target, immediate }
             }
             code::READ_REQUEST => Self::ReadRequest(reader.reth()?),
             code::READ_RESPONSE_FIRST..=code::READ_RESPONSE_ONLY => {
                 let position =
                     [First, Middle, Last, Only][usize::from(code - code::READ_RESPONSE_FIRST)];
-                let aeth = reader.when(position != Middle, Reader::aeth)?;
+                let aeth = reader.optional(position != Middle, Reader::aeth)?;
                 Self::ReadResponse { position, aeth }
             }
             code::ACKNOWLEDGE => Self::Acknowledge(reader.aeth()?),
@@ -320,22 +321,26 @@ impl Operation {
     fn emit(&self, writer: &mut impl Writer) {
         match *self {
             Self::Send { immediate, invalidate, .. } => {
-                writer.optional(invalidate.map(|key| key.0).or(immediate), Writer::u32)
+                write_optional(writer, invalidate.map(|key| key.0).or(immediate))
             }
             Self::Write { target, immediate, .. } => {
                 if let Some(target) = target {
-                    writer.reth(target);
+                    write_reth(writer, target);
                 }
-                writer.optional(immediate, Writer::u32);
+                write_optional(writer, immediate);
             }
             Self::Datagram { deth, immediate } => {
                 writer.u32(deth.q_key);
                 writer.u32(deth.source_qp.get());
-                writer.optional(immediate, Writer::u32);
+                write_optional(writer, immediate);
             }
-            Self::ReadRequest(target) | Self::AtomicWrite(target) => writer.reth(target),
-            Self::ReadResponse { aeth, .. } => writer.optional(aeth, Writer::aeth),
-            Self::Acknowledge(aeth) => writer.aeth(aeth),
+            Self::ReadRequest(target) | Self::AtomicWrite(target) => write_reth(writer, target),
+            Self::ReadResponse { aeth, .. } => {
+                if let Some(aeth) = aeth {
+                    write_aeth(writer, aeth);
+                }
+            }
+            Self::Acknowledge(aeth) => write_aeth(writer, aeth),
             Self::Atomic { address, key, atomic } => {
                 let (operand, expected) = match atomic {
                     Atomic::FetchAdd(addend) => (addend, 0),
@@ -347,14 +352,14 @@ impl Operation {
                 writer.u64(expected);
             }
             Self::AtomicAcknowledge { aeth, original } => {
-                writer.aeth(aeth);
+                write_aeth(writer, aeth);
                 writer.u64(original);
             }
             Self::Flush { selector, target } => {
                 writer.u32(selector);
-                writer.reth(target);
+                write_reth(writer, target);
             }
-            Self::CongestionNotification => writer.put([0; CNP_RESERVED]),
+            Self::CongestionNotification => writer.bytes(&[0; CNP_RESERVED]),
             Self::Extension => {}
         }
     }
@@ -362,36 +367,7 @@ impl Operation {
 
 const CNP_RESERVED: usize = 16;
 
-/// Takes big-endian fields off the front of a slice.
-struct Reader<'a>(&'a [u8]);
-
 impl Reader<'_> {
-    #[inline(always)]
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
-        let (field, rest) = self.0.split_first_chunk().ok_or(Malformed::Truncated)?;
-        self.0 = rest;
-        Ok(*field)
-    }
-
-    #[inline(always)]
-    fn when<T>(
-        &mut self,
-        present: bool,
-        read: impl FnOnce(&mut Self) -> Result<T, Malformed>,
-    ) -> Result<Option<T>, Malformed> {
-        Ok(if present { Some(read(self)?) } else { None })
-    }
-
-    #[inline(always)]
-    fn u32(&mut self) -> Result<u32, Malformed> {
-        self.take().map(u32::from_be_bytes)
-    }
-
-    #[inline(always)]
-    fn u64(&mut self) -> Result<u64, Malformed> {
-        self.take().map(u64::from_be_bytes)
-    }
-
     #[inline(always)]
     fn reth(&mut self) -> Result<Reth, Malformed> {
         let (address, key, len) = (self.u64()?, Key(self.u32()?), self.u32()?);
@@ -400,7 +376,7 @@ impl Reader<'_> {
 
     #[inline(always)]
     fn aeth(&mut self) -> Result<Aeth, Malformed> {
-        let [syndrome, m0, m1, m2] = self.take()?;
+        let [syndrome, m0, m1, m2] = self.bytes()?;
         Ok(Aeth {
             syndrome: Syndrome::from_byte(syndrome),
             msn: u32::from_be_bytes([0, m0, m1, m2]),
@@ -408,53 +384,22 @@ impl Reader<'_> {
     }
 }
 
-/// Takes big-endian fields, to store them or only to measure them.
-trait Writer: Sized {
-    fn put<const N: usize>(&mut self, field: [u8; N]);
-
-    #[inline(always)]
-    fn optional<T>(&mut self, field: Option<T>, write: impl Fn(&mut Self, T)) {
-        if let Some(field) = field {
-            write(self, field);
-        }
-    }
-
-    #[inline(always)]
-    fn u32(&mut self, field: u32) {
-        self.put(field.to_be_bytes());
-    }
-
-    #[inline(always)]
-    fn u64(&mut self, field: u64) {
-        self.put(field.to_be_bytes());
-    }
-
-    #[inline(always)]
-    fn reth(&mut self, reth: Reth) {
-        self.u64(reth.address);
-        self.u32(reth.key.0);
-        self.u32(reth.len);
-    }
-
-    #[inline(always)]
-    fn aeth(&mut self, aeth: Aeth) {
-        let [_, m0, m1, m2] = aeth.msn.to_be_bytes();
-        self.put([aeth.syndrome.to_byte(), m0, m1, m2]);
+#[inline(always)]
+fn write_optional(writer: &mut impl Writer, field: Option<u32>) {
+    if let Some(field) = field {
+        writer.u32(field);
     }
 }
 
-impl Writer for &mut [u8] {
-    #[inline(always)]
-    fn put<const N: usize>(&mut self, field: [u8; N]) {
-        let (place, rest) = std::mem::take(self).split_at_mut(N);
-        place.copy_from_slice(&field);
-        *self = rest;
-    }
+#[inline(always)]
+fn write_reth(writer: &mut impl Writer, reth: Reth) {
+    writer.u64(reth.address);
+    writer.u32(reth.key.0);
+    writer.u32(reth.len);
 }
 
-impl Writer for usize {
-    #[inline(always)]
-    fn put<const N: usize>(&mut self, _: [u8; N]) {
-        *self += N;
-    }
+#[inline(always)]
+fn write_aeth(writer: &mut impl Writer, aeth: Aeth) {
+    let [_, m0, m1, m2] = aeth.msn.to_be_bytes();
+    writer.bytes(&[aeth.syndrome.to_byte(), m0, m1, m2]);
 }
