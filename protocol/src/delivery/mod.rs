@@ -5,9 +5,10 @@
 //!
 //! | End | Always | With selective repeat |
 //! |---|---|---|
-//! | Sender | `ledger`, `retry` | `selective`, which asks `detector` |
+//! | Sender | `ledger`, `chunk`, `retry` | `selective`, which asks `detector` |
 //! | Receiver | | `reorder`, and `witness` for its reports |
 
+mod chunk;
 mod detector;
 mod ledger;
 mod reorder;
