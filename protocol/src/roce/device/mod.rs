@@ -58,7 +58,6 @@ impl Device {
             queue_pairs: Vec::new(),
             next_index: 0,
             shared: Resources::default(),
-
             ready: RoundRobin::default(),
             lanes: Lanes::new(),
             timers: Timers::default(),
@@ -164,16 +163,17 @@ impl Device {
 
     /// A snapshot of a queue pair.
     pub fn query_qp(&self, qpn: Qpn) -> Result<QpStatus, Error> {
-        let entry = self.queue_pairs.get(usize::from(qpn.index())).and_then(Option::as_ref);
-        let entry = entry.filter(|entry| entry.queue_pair.qpn == qpn);
-        Ok(entry.ok_or(UNKNOWN_QP)?.queue_pair.status())
+        Ok(self.queue_pair(qpn).ok_or(UNKNOWN_QP)?.status())
     }
 
     /// Whether the queue pair has yet to send an ACK, a NAK or a response.
     pub fn owes_peer(&self, qpn: Qpn) -> bool {
-        let entry = self.queue_pairs.get(usize::from(qpn.index())).and_then(Option::as_ref);
-        let queue_pair = entry.map(|entry| &entry.queue_pair).filter(|found| found.qpn == qpn);
-        queue_pair.is_some_and(|found| found.owes_response() || found.owes_reply())
+        self.queue_pair(qpn).is_some_and(|found| found.owes_response() || found.owes_reply())
+    }
+
+    fn queue_pair(&self, qpn: Qpn) -> Option<&QueuePair> {
+        let entry = self.queue_pairs.get(usize::from(qpn.index()))?.as_deref()?;
+        (entry.queue_pair.qpn == qpn).then_some(&entry.queue_pair)
     }
 
     /// Posts a request. Returns whether it is the queue pair's only unfinished one, in which case

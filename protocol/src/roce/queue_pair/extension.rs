@@ -15,7 +15,7 @@ use crate::roce::{Failure, Outlet, State};
 use crate::wire::extension::{Hello, Message, Report, Stream};
 use crate::wire::roce::{Bth, Operation};
 
-const STREAMS: [Stream; 2] = [Stream::Requests, Stream::Responses];
+pub(super) const STREAMS: [Stream; 2] = [Stream::Requests, Stream::Responses];
 
 impl QueuePair {
     pub(super) fn link(&self, shared: &Resources) -> LinkInfo {
@@ -243,7 +243,7 @@ impl QueuePair {
 
     /// Whether a report of what it has executed is owed.
     #[inline]
-    pub(in crate::roce) fn owes_report(&self) -> bool {
+    fn owes_report(&self) -> bool {
         self.responder()
             .and_then(|responder| responder.intake.as_ref())
             .is_some_and(|intake| intake.is_report_due)

@@ -1,11 +1,9 @@
 //! What a queue pair and its paths have done.
 
 use super::QueuePair;
+use super::extension::STREAMS;
 use crate::meter::Metered;
 use crate::roce::Counters;
-use crate::wire::extension::Stream;
-
-const STREAMS: [Stream; 2] = [Stream::Requests, Stream::Responses];
 
 impl QueuePair {
     pub(in crate::roce) fn start_metering(&mut self) {

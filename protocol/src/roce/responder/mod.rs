@@ -204,10 +204,7 @@ impl Responder {
                     return Err(Invalid::Length.into());
                 }
                 let mut bytes = [0; 8];
-                bytes
-                    .iter_mut()
-                    .zip(packet.payload.parts().flatten())
-                    .for_each(|(to, from)| *to = *from);
+                packet.payload.copy_to(&mut bytes);
                 memory.store(resolve_word(cx, target, Access::REMOTE_WRITE)?, bytes)?;
                 self.push_fetch(target, Answer::Nothing, mtu);
             }
