@@ -1,4 +1,4 @@
-//! Which connection runs next. Neither structure ever looks at an idle one.
+//! Which connection runs next. Nothing here ever looks at an idle one.
 
 mod lanes;
 mod round_robin;
