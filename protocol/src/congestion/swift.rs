@@ -3,7 +3,7 @@
 //! Three things differ from the paper. The target stands on the lowest round trip seen, in place
 //! of a configured base and hop count. The window's floor grows with the link, so that a peer that
 //! is merely slow to acknowledge does not get us paced. And where selective repeat finds holes but
-//! no queue, the window loses only those packets, since congestion is not their cause.
+//! no queue, the window loses only half a packet for each, since congestion is not their cause.
 
 use std::sync::Arc;
 use std::time::Duration;
