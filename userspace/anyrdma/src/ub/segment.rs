@@ -13,7 +13,8 @@ use crate::api::Handle;
 use crate::engine::Awaited;
 use crate::{Data, Error, Region, Result};
 
-/// A channel gives up long before this, unless its peer acknowledges and never answers.
+/// For a peer that acknowledges and never answers. A silent one fails its channel after 255 times
+/// `ub_timeout`, which by default is much sooner.
 const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A [`Region`] that peers can reach through Unified Bus. RoCE can go on using it too.
