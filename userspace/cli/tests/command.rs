@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use anyrdma_protocol::wire::extension::{Hello, Message, Offer};
+use anyrdma_protocol::wire::roce::Opcode;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapReader, PcapWriter};
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
@@ -123,6 +125,25 @@ fn a_damaged_packet_fails_its_icrc_and_a_cut_one_is_not_judged() {
             && cut["icrc_ok"].is_null()
             && cut["problem"].as_str().unwrap().contains("snap length")
     );
+}
+
+#[test]
+fn text_from_a_packet_neither_breaks_its_line_nor_steers_the_terminal() {
+    let offer = Offer::new(Some("a\n\x1B[2J"), false);
+    let hello = Hello { source: 1, span: 0, offer, accepts: None, is_asking: true };
+    let mut buffer = [0; Message::MAX_LEN];
+    let hello = Message::Hello(hello).emit(&mut buffer);
+    let capture = pcap(DataLink::ETHERNET, Endianness::Little, |frame| {
+        let mut frame = frame.to_vec();
+        if let Some(payload) = frame.get_mut(54..54 + hello.len()) {
+            payload.copy_from_slice(hello);
+            frame[42] = Opcode::EXTENSION.0;
+        }
+        frame
+    });
+    let text = run("decode FILE", &[], &capture).stdout;
+    assert!(text.contains(" cc=a??[2J "), "{text:?}");
+    assert_eq!(text.lines().count(), frames().len());
 }
 
 #[test]

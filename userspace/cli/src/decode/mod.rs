@@ -77,5 +77,6 @@ fn as_text(mut fields: Fields) -> String {
             _ => format!(" {key}={}", plain(value)),
         };
     }
-    line + " icrc=" + icrc
+    // An algorithm's name is the sender's text, and a terminal would obey some of that.
+    line.replace(char::is_control, "?") + " icrc=" + icrc
 }
