@@ -305,7 +305,9 @@ pub(crate) unsafe extern "C-unwind" fn rdma_accept(
 ) -> c_int {
     unsafe {
         call_and_wait("rdma_accept", id, |id| {
-            id.accept(chosen.as_ref()).map(|()| !id.is_datagram())
+            // Once it is accepted, another thread may destroy the identifier.
+            let has_event = !id.is_datagram();
+            id.accept(chosen.as_ref()).map(|()| has_event)
         })
     }
 }
