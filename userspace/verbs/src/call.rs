@@ -65,9 +65,9 @@ impl From<Refusal> for Failure {
 }
 
 fn is_count_of_objects(what: &str) -> bool {
-    ["queues", "pairs", "regions", "windows", "listeners"]
-        .iter()
-        .any(|objects| what.ends_with(objects))
+    const OBJECTS: [&str; 8] =
+        ["queues", "pairs", "regions", "windows", "listeners", "addresses", "ports", "endpoints"];
+    what.split(' ').any(|word| OBJECTS.contains(&word))
 }
 
 impl From<Error> for Failure {
@@ -201,5 +201,21 @@ mod tests {
         assert_eq!(sign("f", || panic!("on purpose")), -1);
         assert!(pointer::<u8>("f", || panic!("on purpose")).is_null());
         assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EIO));
+    }
+
+    #[test]
+    fn one_object_too_many_is_enomem_and_one_that_is_too_large_is_einval() {
+        let errno = |what| Failure::from(Refusal::Limit { what, asked: 2, limit: 1 }).errno;
+        for what in [
+            "queue pairs",
+            "peer addresses",
+            "ports of one endpoint on shm",
+            "endpoints in one network namespace",
+        ] {
+            assert_eq!(errno(what), libc::ENOMEM, "{what}");
+        }
+        for what in ["queue depth", "completion queue entries", "segments per request"] {
+            assert_eq!(errno(what), libc::EINVAL, "{what}");
+        }
     }
 }
