@@ -7,7 +7,7 @@ use super::Id;
 use crate::abi::*;
 use crate::call::{Failure, Result, get, guard, invalid, sign, unsupported};
 use crate::cq::{ibv_create_comp_channel, ibv_create_cq, ibv_destroy_comp_channel, ibv_destroy_cq};
-use crate::qp::{create_qp, extended_operations, ibv_destroy_qp};
+use crate::qp::{create_qp, extended_part, ibv_destroy_qp};
 use crate::srq::{create_srq, ibv_destroy_srq};
 
 /// A completion queue that the identifier owns, with its channel.
@@ -114,9 +114,7 @@ pub(crate) unsafe extern "C" fn rdma_create_qp_ex(
     init: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
     sign("rdma_create_qp_ex", || unsafe {
-        let operations = extended_operations(init)?;
-        let pd =
-            if (*init).comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { (*init).pd };
+        let (pd, operations) = extended_part(init)?;
         create(id, pd, init.cast(), operations)
     })
 }

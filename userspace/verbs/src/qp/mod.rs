@@ -177,8 +177,11 @@ pub(crate) unsafe fn create_qp(
     })
 }
 
-/// Checks the part that extends `ibv_qp_init_attr`, and returns the `ibv_wr_*` calls that it asks for.
-pub(crate) unsafe fn extended_operations(init: *const ibv_qp_init_attr_ex) -> Result<Option<u64>> {
+/// Checks the part that extends `ibv_qp_init_attr`. Returns its domain or null, and the `ibv_wr_*`
+/// calls that it asks for.
+pub(crate) unsafe fn extended_part(
+    init: *const ibv_qp_init_attr_ex,
+) -> Result<(*mut ibv_pd, Option<u64>)> {
     // An older program's struct ends after the last field that its mask names.
     let mask =
         unsafe { get(init.cast::<ibv_qp_init_attr>(), "qp_init_attr").map(|_| (*init).comp_mask) }?;
@@ -190,7 +193,11 @@ pub(crate) unsafe fn extended_operations(init: *const ibv_qp_init_attr_ex) -> Re
     if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && unsafe { (*init).create_flags } != 0 {
         return Err(unsupported("any of create_flags"));
     }
-    Ok((mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then(|| unsafe { (*init).send_ops_flags }))
+    let pd =
+        if mask & IBV_QP_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { unsafe { (*init).pd } };
+    let operations =
+        (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then(|| unsafe { (*init).send_ops_flags });
+    Ok((pd, operations))
 }
 
 pub(crate) unsafe extern "C" fn ibv_create_qp(
@@ -205,12 +212,7 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
     init: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     pointer("ibv_create_qp_ex", || unsafe {
-        let operations = extended_operations(init)?;
-        let pd = if (*init).comp_mask & IBV_QP_INIT_ATTR_PD == 0 {
-            std::ptr::null_mut()
-        } else {
-            (*init).pd
-        };
+        let (pd, operations) = extended_part(init)?;
         create_qp(pd, init.cast(), operations)
     })
 }
