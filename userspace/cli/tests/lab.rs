@@ -108,6 +108,11 @@ fn a_mistake_is_refused_with_its_line_and_the_nearest_choice() {
         ),
         (SMALL.into(), "--live --set fabric.hosts=200", "a live fabric takes 128"),
         (SMALL.into(), "--live --scale 10000 --set workload.flow_bytes=1GB", "the limit is 300"),
+        (
+            SMALL.into(),
+            "--live --seeds 100 --set workload.kind=poisson --set workload.duration=5us",
+            "draws no flow",
+        ),
         (SMALL.into(), "--hosts missing", "missing: No such file"),
         (changed("[[variant]]", "[[varaint]]"), "", "only [[variant]] is repeated"),
         (String::new(), "", "it sets nothing"),

@@ -143,7 +143,16 @@ impl Scenario {
 }
 
 fn check(setup: &Setup, scale: u32) -> Result<(), Failure> {
-    let flows = setup.flows(setup.seed.into());
+    setup.seeds().try_for_each(|seed| check_run(setup, seed, scale))
+}
+
+fn check_run(setup: &Setup, seed: u64, scale: u32) -> Result<(), Failure> {
+    let flows = setup.flows(seed);
+    if flows.is_empty() {
+        let problem =
+            format!("seed {seed} draws no flow; raise workload.load or workload.duration");
+        return Err(Failure::mistake(problem).within(&setup.name));
+    }
     network::check_size(workload::hosts_of(&flows).len())
         .map_err(|failure| failure.within(&setup.name))?;
     pace::check_scale(setup, scale)?;

@@ -210,9 +210,9 @@ impl Scenario {
     ) -> Result<Option<Results>, Failure> {
         let (mut scenario, mut base) = (self.clone(), config.clone());
         let most_bytes = MAX_BYTES * hosts.count() as u64;
-        self.variants
-            .iter()
-            .try_for_each(|setup| check(setup, &setup.flows(setup.seed.into()), most_bytes))?;
+        for setup in &self.variants {
+            setup.seeds().try_for_each(|seed| check(setup, &setup.flows(seed), most_bytes))?;
+        }
         let mut group = hosts.meet()?;
         self.check_same(&mut group, hosts)?;
         let interfaces = group.agree(hosts.interface(config))?;
