@@ -21,7 +21,7 @@ pub(super) fn swatch(nth: usize) -> Markup {
     html! { @if let Some(colour) = COLOURS.get(nth) { span.swatch style={ "background:#" (format!("{colour:06x}")) } {} } }
 }
 
-fn figure(title: &str, key: &Markup, x: Axis, y: Axis, marks: &Marks<'_>) -> Markup {
+pub(super) fn figure(title: &str, key: &Markup, x: Axis, y: Axis, marks: &Marks<'_>) -> Markup {
     html! {
         figure {
             figcaption { (title) }

@@ -59,6 +59,10 @@ fn tick(value: &f64) -> String {
 }
 
 pub(super) fn draw(x: Axis, y: Axis, marks: &Marks<'_>) -> Result<String, Box<dyn Error>> {
+    // plotters would look for its ticks for ever.
+    if [x, y].iter().any(|axis| !(axis.high - axis.low).is_finite()) {
+        return Err("a value is infinite".into());
+    }
     let (mut svg, ink) = (String::new(), RGBColor(0x55, 0x5B, 0x63));
     {
         let area = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
@@ -106,4 +110,15 @@ pub(super) fn draw(x: Axis, y: Axis, marks: &Marks<'_>) -> Result<String, Box<dy
         area.present()?;
     }
     Ok(svg)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_axis_is_refused() {
+        let [sound, endless] = [1.0, f64::INFINITY].map(|high| Axis { label: "", low: 0.0, high });
+        assert!(draw(sound, endless, &Marks::Bars(&[])).is_err());
+    }
 }

@@ -1,9 +1,10 @@
 //! The probe's page. It opens with the finding, and ends with the request for the network team.
 
-use maud::{Markup, PreEscaped, html};
+use maud::{Markup, html};
 
+use super::charts;
 use super::page::document;
-use super::plot::{self, Axis, Marks};
+use super::plot::{Axis, Marks};
 use crate::probe::{Confidence, Phase, Probe, Standing};
 
 /// Beyond so many hosts, a cell of the heat map stands for several, and shows their worst.
@@ -116,13 +117,8 @@ fn percent(share: f64) -> String {
 }
 
 fn chart(title: &str, x: Axis, y: Axis, marks: &Marks<'_>, key: &[&str]) -> Markup {
-    html! {
-        figure {
-            figcaption { (title) }
-            (PreEscaped(plot::draw(x, y, marks).unwrap_or_default()))
-            .key { @for (nth, name) in key.iter().enumerate() { span { (super::charts::swatch(nth)) (name) } } }
-        }
-    }
+    let key = html! { @for (nth, name) in key.iter().enumerate() { span { (charts::swatch(nth)) (name) } } };
+    charts::figure(title, &key, x, y, marks)
 }
 
 fn timeline(probe: &Probe) -> Markup {
