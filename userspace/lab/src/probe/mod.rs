@@ -21,7 +21,7 @@ use crate::{Failure, Scenario};
 pub use evidence::{Cause, Confidence, Evidence};
 pub(crate) use field::{Field, MAX_DEPTH, MAX_MESSAGE, MAX_SENDERS, Outcome};
 pub use measurements::{Activity, Host, Measured, Measurements, Phase, Sample, Transfer, Window};
-pub(crate) use plan::PORTS;
+pub(crate) use plan::{LONGEST_REST, PORTS};
 pub use request::{Request, Wanted};
 pub use signs::{Retested, Standing};
 

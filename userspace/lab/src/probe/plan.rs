@@ -21,6 +21,9 @@ const LOSSIEST: usize = 2;
 const MESSAGES: u32 = 16;
 /// A transfer is given up after so many windows' time.
 const PATIENCE: u32 = 5;
+/// A host may have no part in anything but the matrix. All the rest takes under so many windows'
+/// time, even if every ping and every transfer uses up its patience.
+pub(crate) const LONGEST_REST: u32 = 240 * PATIENCE;
 const SIZES: [u32; 7] = [64, 256, 512, 1024, 2048, 4096, 65_536];
 
 type Pair = (u32, u32);

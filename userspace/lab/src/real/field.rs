@@ -34,8 +34,9 @@ impl Hosts {
             format!("{} {:?}", env!("CARGO_PKG_VERSION"), self.addresses).as_bytes(),
         );
         let agent = Agent::open(config, &self.addresses, self.rank, digest);
+        let window = options.window.unwrap_or(ProbeOptions::WINDOW);
         if !self.is_first() {
-            return self.serve(agent, options.wait).map(|()| None);
+            return self.serve(agent, options.wait, window).map(|()| None);
         }
         let (own, links) = (agent?, [None].into_iter().chain(self.receive(options.wait)?));
         let absent =
@@ -47,7 +48,6 @@ impl Hosts {
                 field.hosts[rank] = Host { address: self.addresses[rank], gap: None, ..host };
             }
         }
-        let window = options.window.unwrap_or(ProbeOptions::WINDOW);
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..));
         let probe = probe::conduct(&mut field, (window, seed), Some(started), on_progress);
         field.ask(Duration::ZERO, |_| Some(Order::Leave))?;
@@ -55,11 +55,17 @@ impl Hosts {
     }
 
     /// Rank 0 is also told why there is no agent.
-    fn serve(&self, mut agent: Result<Agent, Failure>, wait: Duration) -> Result<(), Failure> {
+    fn serve(
+        &self,
+        mut agent: Result<Agent, Failure>,
+        wait: Duration,
+        window: Duration,
+    ) -> Result<(), Failure> {
         let mut link =
             self.call(wait).map_err(|failure| agent.as_ref().err().cloned().unwrap_or(failure))?;
+        let patience = PATIENCE + wait + probe::LONGEST_REST * window;
         loop {
-            let order = link.receive_within(PATIENCE + wait, MAX_LINE)?;
+            let order = link.receive_within(patience, MAX_LINE)?;
             let reply =
                 agent.as_mut().map_err(|failure| failure.clone()).and_then(|it| it.obey(&order));
             link.send(&reply)?;
