@@ -173,12 +173,16 @@ pub(crate) fn peculiarities(config: &Config) -> BTreeMap<String, String> {
             |value: Option<u32>| value.map_or("auto".to_owned(), |value| value.to_string());
         let is_selective = config.ub_retransmit == anyrdma::ub::Retransmission::Selective;
         [
+            ("busy_poll", config.busy_poll.to_string()),
             ("chunk", or_auto(config.chunk.map(u32::from))),
+            ("cpus", Vec::from_iter(config.cpus.iter().map(u16::to_string)).join(",")),
             ("pace", config.pace.to_string()),
+            ("rails", config.rails.join(",")),
             ("ring_frames", or_auto(config.ring_frames)),
             ("socket_buffer", or_auto(config.socket_buffer)),
             ("source_ports", config.source_ports.to_string()),
             ("spin", config.spin.to_string()),
+            ("threads", config.threads.to_string()),
             ("ub_channels", config.ub_channels.to_string()),
             ("ub_retransmit", if is_selective { "selective" } else { "go-back-n" }.to_owned()),
             ("xdp_mode", config.xdp_mode.map_or("auto", |mode| mode.name()).to_owned()),
@@ -189,4 +193,21 @@ pub(crate) fn peculiarities(config: &Config) -> BTreeMap<String, String> {
         .filter(|(own, usual)| own != usual)
         .map(|((key, value), _)| (key.to_owned(), value))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_settings_that_speed_depends_on_are_recorded_as_they_are_written() {
+        let mut config = Config::default();
+        let pairs =
+            [("busy_poll", "true"), ("cpus", "0,1"), ("rails", "eth1,eth2"), ("threads", "2")];
+        for (key, value) in pairs {
+            config.set(key, value).unwrap();
+        }
+        let expected = pairs.map(|(key, value)| (key.to_owned(), value.to_owned()));
+        assert_eq!(peculiarities(&config), BTreeMap::from(expected));
+    }
 }
