@@ -14,7 +14,7 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::congestion::{Algorithm, Arrival, Feedback, LinkInfo};
 use anyrdma_protocol::wire::extension::Message;
 use anyrdma_protocol::wire::ip::{DSCP_TRIMMED, ECN_MARKED};
-use anyrdma_protocol::wire::roce;
+use anyrdma_protocol::wire::{roce, ub};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -49,6 +49,10 @@ pub(crate) fn wire_time(bytes: u64, rate: u64) -> Time {
 pub(crate) fn is_roce_control(header: &roce::Header) -> bool {
     use roce::Operation::{Acknowledge, CongestionNotification, Extension};
     matches!(header.operation, Acknowledge(_) | CongestionNotification | Extension)
+}
+
+pub(crate) fn is_ub_control(header: &ub::Header) -> bool {
+    !matches!(header, ub::Header::Reliable { .. })
 }
 
 /// Whether a control packet with this payload may. A probe stands in for a data packet, and would

@@ -76,7 +76,7 @@ fn classify(datagram: &Datagram<'_>) -> Option<(usize, bool, bool)> {
         roce::PORT => roce::Packet::parse(datagram)
             .map(|packet| (packet.payload, fabric::is_roce_control(&packet.header))),
         ub::PORT => ub::Packet::parse(datagram)
-            .map(|packet| (packet.payload, !matches!(packet.header, ub::Header::Reliable { .. }))),
+            .map(|packet| (packet.payload, fabric::is_ub_control(&packet.header))),
         _ => return None,
     }
     .ok()?;

@@ -13,6 +13,7 @@ use anyrdma_protocol::wire::ub::{Header, Packet};
 
 use super::nic::{Fallible, Frame, Nic, SILENCE, host_at, ip};
 use super::progress::{DOMAIN, EVERYTHING, Progress, address_of};
+use crate::fabric;
 use crate::scenario::Setup;
 
 pub(super) struct UnifiedBus {
@@ -41,12 +42,8 @@ impl Outlet for Link<'_> {
             (self.0, host_at(route.envelope.addresses().1)),
             header.wire_len() + tag.map_or(0, |_| Tag::LEN),
         );
-        let frame = Frame::new(
-            ends,
-            (Box::new(header), len),
-            payload,
-            !matches!(header, Header::Reliable { .. }),
-        )?;
+        let frame =
+            Frame::new(ends, (Box::new(header), len), payload, fabric::is_ub_control(&header))?;
         self.1.push(Frame {
             source_port: path.0.into(),
             traffic_class,
