@@ -43,7 +43,7 @@ fn perftest_and_kernel_tcp_cross_a_lossy_lab_with_or_without_root() {
                 .json();
         server.finish().success();
         // One connection has one path, of 50 Mbit/s.
-        assert!(tcp["end"]["sum_received"]["bits_per_second"].as_f64() < Some(52e6), "{tcp}");
+        assert!(tcp["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() < 52e6, "{tcp}");
 
         assert!(Process::run(&mut desk.lab("down --json")).json()["drops"].as_u64() > Some(0));
         assert!(lab.finish().success().contains("The lab is down"));

@@ -140,7 +140,7 @@ fn eqds_is_pulled_at_the_receivers_rate_and_resends_what_is_trimmed() {
         );
         let trimmed = count(&report, "rx_trimmed") + count(&report, "ub_trimmed");
         assert!(trimmed > 0 && count(&report, "dropped_bad_icrc") == 0, "{report}");
-        assert!(report["gbit_per_s"].as_f64() < Some(0.2), "{report}");
+        assert!(report["gbit_per_s"].as_f64().unwrap() < 0.2, "{report}");
         assert!(packets.iter().any(|packet| packet["message"] == "to-sender"));
     }
 }

@@ -128,7 +128,7 @@ fn many_connections_do_not_overflow_a_stock_receive_buffer() {
     }
     ends.iter().for_each(|(a, _)| _ = a.wait());
     assert!(regions.iter().all(|(_, remote)| remote.to_vec() == [1; 1 << 18]));
-    assert!(ends.iter().all(|(a, _)| a.qp.status().unwrap().window <= Some(212_992 / 2304)));
+    assert!(ends.iter().all(|(a, _)| a.qp.status().unwrap().window.unwrap() <= 212_992 / 2304));
 }
 
 #[test]

@@ -293,7 +293,7 @@ fn a_full_disk_fails_the_copy_at_its_start_or_in_its_middle_and_it_resumes() {
     client.finish().assert_failed(1, &["No space left", "resume"]);
     assert!(!disk.join("file").exists());
     fs::remove_file(disk.join("filler")).unwrap();
-    assert!(hosts.copy(&source, "file", "").json()["sent_bytes"].as_u64() < Some(32 << 20));
+    assert!(hosts.copy(&source, "file", "").json()["sent_bytes"].as_u64().unwrap() < 32 << 20);
     assert!(is_same(&source, &disk.join("file")));
 }
 

@@ -13,7 +13,9 @@ fn perftest_is_pulled_and_sprayed_without_knowing() {
         let flags =
             format!("--cc eqds --paths two-choice --capture {}/%p.pcap", captures.path().display());
         launcher.play(&pair, &Program::symmetric(format!("{flags} -- ib_write_bw -n 100")));
-        for capture in std::fs::read_dir(captures.path()).unwrap() {
+        let files = Vec::from_iter(std::fs::read_dir(captures.path()).unwrap());
+        assert!(files.len() >= 2, "each end makes a capture: {files:?}");
+        for capture in files {
             let decoded = Process::run(
                 Command::new(built("anyrdma")).arg("decode").arg(capture.unwrap().path()),
             )
@@ -44,7 +46,7 @@ fn the_example_plugin_is_selectable_in_perf_in_the_lab_and_under_run() {
     let lab = ["lab", "run", scenario, "--json", "--variant", "none", "--set", "cc=aimd"];
     let rows = Process::run(launcher.anyrdma(&pair.a).args(lab)).json();
     assert!(
-        rows[0]["marks"].as_u64() > Some(0) && rows[0]["retransmits"].as_u64() < Some(5000),
+        rows[0]["marks"].as_u64() > Some(0) && rows[0]["retransmits"].as_u64().unwrap() < 5000,
         "{rows}"
     );
     Process::run(Command::new(built("anyrdma")).args(lab))
