@@ -30,10 +30,17 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
 }
 
 #[track_caller]
-fn within(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+fn within(patience: Duration, what: &str, condition: impl FnMut() -> bool) {
+    assert!(comes_true(patience, condition), "gave up waiting until {what}");
+}
+
+fn comes_true(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < patience, "gave up waiting until {what}");
+        if start.elapsed() >= patience {
+            return false;
+        }
         std::thread::sleep(Duration::from_millis(1));
     }
+    true
 }

@@ -103,12 +103,16 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Not SIGKILL, so that a script can end its own children.
+        // Not SIGKILL at first, so that a script can end its own children.
         self.signal(Signal::TERM);
         self.signal(Signal::CONT);
+        let has_ended = crate::comes_true(crate::PATIENCE, || !self.is_running());
+        self.signal(Signal::KILL);
         let _ = self.child.wait();
         if std::thread::panicking() {
             eprintln!("{} printed:\n{}", self.command, self.output());
+        } else {
+            assert!(has_ended, "{} has ignored SIGTERM", self.command);
         }
     }
 }
