@@ -32,7 +32,8 @@ fn the_documented_capabilities_are_enough_unless_memlock_is_low() {
     let needed = ",+net_admin,+net_raw,+bpf";
     Process::run(&mut restricted(&pair.b, needed, 64 << 10, "perf serve"))
         .assert_failed(1, &["2560 KiB", "memlock limit is 64 KiB", "ulimit -l"]);
-    let server = Process::spawn(&mut restricted(&pair.b, needed, 8 << 20, "perf serve -vv"));
+    let mut server = Process::spawn(&mut restricted(&pair.b, needed, 8 << 20, "perf serve -vv"));
+    server.wait_for("waiting for a client");
     run(&pair.a, &format!("perf write {} --verify --seconds 0.1", pair.b.ipv4)).success();
     server.finish().success();
 }
