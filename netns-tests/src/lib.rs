@@ -17,7 +17,7 @@ pub use mpi::{Mpi, OVER_LIBFABRIC, OVER_UCX};
 pub use network::{
     Router, Switch, attach_foreign_xdp, ip, memory, nft, pair, pair_for, pair_with, sysctl,
 };
-pub use process::{Finished, Process, anyrdma, built, perf, restricted, serve, tshark};
+pub use process::{Finished, Process, anyrdma, built, decode, perf, restricted, serve, tshark};
 pub use verbs::{Launcher, Program, Setting, with_a_clock};
 
 /// How long a test waits for anything. It is reached only when something is broken.

@@ -200,6 +200,13 @@ pub fn perf(pair: &Pair, shared: &str, client: &str) -> Value {
     report
 }
 
+/// What `anyrdma decode --json` says of each packet of `file`.
+pub fn decode(file: &Path) -> Vec<Value> {
+    let lines =
+        Process::run(Command::new(built("anyrdma")).args(["decode", "--json"]).arg(file)).success();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
 /// Wireshark's values of `fields`, for each packet of `file` that passes `filter`.
 pub fn tshark(file: &Path, filter: &str, fields: &[&str]) -> Vec<Vec<String>> {
     let mut command = Command::new("tshark");

@@ -125,7 +125,7 @@ fn each_refusal_is_told_apart() {
         let rules = format!(
             "add table inet wall; add chain inet wall c {{ type filter hook {hook} priority 0; }}; add rule inet wall c udp dport 4791 {verdict}"
         );
-        Process::run(host.namespace.command("nft").arg(rules)).success();
+        nft(&host.namespace, &rules);
         assert!(matches!(
             fail(&near, listener.address()),
             Error::Connect { cause: Cause::Prohibited, .. }

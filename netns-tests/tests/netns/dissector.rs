@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::process::Command;
 
 use anyrdma::ub::{Atomic, GroupPolicy, Mode, Request, Retransmission};
 use anyrdma::{Access, LinkChoice};
@@ -103,12 +102,7 @@ fn tshark_and_decode_agree_on_every_kind_of_packet() {
     for (link, is_ipv6) in [(LinkChoice::Xdp, true), (LinkChoice::Udp, false)] {
         let file = tempfile::NamedTempFile::new().unwrap();
         record(file.path(), link, is_ipv6);
-        let decoded = Process::run(
-            Command::new(built("anyrdma")).args(["decode", "--json"]).arg(file.path()),
-        )
-        .success();
-        let ours: Vec<Value> =
-            decoded.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let ours = decode(file.path());
         let columns = Vec::from_iter(BTreeSet::from(FIELDS.map(|field| field.1)));
         let theirs = tshark(file.path(), "ub && !_ws.malformed && !ub.malformed", &columns);
         assert_eq!(ours.len(), theirs.len());

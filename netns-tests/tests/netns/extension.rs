@@ -1,7 +1,6 @@
 //! Congestion algorithms and path policies on real packets, through a bridge that misbehaves.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 
 use anyrdma_lab::Pair;
 use anyrdma_netns_tests::*;
@@ -25,10 +24,7 @@ fn captured(
         shared,
         &format!("{client} {} --capture {}", pair.b.ipv4, file.path().display()),
     );
-    let decoded =
-        Process::run(Command::new(built("anyrdma")).args(["decode", "--json"]).arg(file.path()))
-            .success();
-    (report, decoded.lines().map(|line| serde_json::from_str(line).unwrap()).collect(), file)
+    (report, decode(file.path()), file)
 }
 
 fn count(report: &Value, counter: &str) -> u64 {

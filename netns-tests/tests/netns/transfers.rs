@@ -192,22 +192,9 @@ fn one_percent_loss_loses_no_data() {
 
 #[test]
 fn a_peer_behind_a_router_is_reached_through_its_gateway() {
-    let (near, far) = (pair(), pair());
-    let router = &near.b.namespace;
-    ip(&far.a.namespace, "link set dev eth0 down name eth1");
-    ip(&far.a.namespace, &format!("link set dev eth1 netns {}", router.path()));
-    ip(&far.b.namespace, "address flush dev eth0 scope global");
-    for (namespace, command) in [
-        (router, "link set eth1 up"),
-        (router, "address add 198.19.0.1/24 dev eth1"),
-        (&far.b.namespace, "address add 198.19.0.2/24 dev eth0"),
-        (&far.b.namespace, "route add default via 198.19.0.1"),
-        (&near.a.namespace, "route add 198.19.0.0/24 via 198.18.0.2"),
-    ] {
-        ip(namespace, command);
-    }
-    router.run(|| std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")).unwrap().unwrap();
-    perf(&Pair { a: near.a.clone(), b: far.b }, "", "write 198.19.0.2");
+    let mut pair = pair();
+    let _router = Router::between(&mut pair);
+    perf(&pair, "", &format!("write {}", pair.b.ipv4));
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn congestion_marks_come_through_the_socket() {
     // `ip6 ecn set` writes a single byte, which some kernels refuse.
     let rules = "add table bridge t; add chain bridge t c { type filter hook forward priority 0; }; \
         add rule bridge t c udp dport 4791 ip ecn set ce; add rule bridge t c udp dport 4791 ether type ip6 @nh,0,16 set 0x6030";
-    Process::run(switch.namespace.command("nft").arg(rules)).success();
+    nft(&switch.namespace, rules);
     // Without the extension, each WRITE is the only packet.
     let [near, far] = [&pair.a, &pair.b].map(|host| {
         open_with(host, |config| (config.link, config.extension) = (LinkChoice::Udp, false))

@@ -1,7 +1,6 @@
 //! Our reading and writing of packets, against Wireshark's.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyrdma::{Key, RemoteRegion, Request, Service};
 use anyrdma_netns_tests::*;
@@ -29,12 +28,6 @@ const FIELDS: [(&str, &str); 19] = [
     ("original", "infiniband.atomicacketh.origremdt"),
     ("immediate", "infiniband.immdt"),
 ];
-
-fn decode(file: &Path) -> Vec<Value> {
-    let lines =
-        Process::run(Command::new(built("anyrdma")).args(["decode", "--json"]).arg(file)).success();
-    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
 
 fn our_number(packet: &Value, key: &str) -> Option<u64> {
     match key {
