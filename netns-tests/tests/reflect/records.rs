@@ -95,7 +95,7 @@ fn a_million_reads_during_updates_see_no_torn_or_rejected_record() {
 }
 
 #[test]
-#[ignore = "long"]
+#[ignore = "for make test-long"]
 fn nor_do_a_million_remote_ones() {
     RELIABLE.into_iter().for_each(|transport| read_during_updates(transport, 0, 1_000_000));
 }

@@ -131,7 +131,7 @@ fn mpi_gives_right_results_sprayed_across_a_lossy_lab() {
 }
 
 #[test]
-#[ignore = "long"]
+#[ignore = "for make test-long"]
 fn mpi_does_so_up_to_64_mib() {
     between_namespaces(64 << 20);
     across_a_lossy_lab(64 << 20);
