@@ -58,10 +58,6 @@ impl<'a> Input<'a> {
         self.0.bytes(len).unwrap_or_default()
     }
 
-    pub fn rest(self) -> &'a [u8] {
-        self.0.take_rest()
-    }
-
     /// Mostly small, or next to a power of two, where limits are.
     pub fn number(&mut self) -> u64 {
         match self.below(4) {
