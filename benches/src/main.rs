@@ -15,8 +15,9 @@ mod telemetry;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 
 #[derive(Parser)]
@@ -35,6 +36,9 @@ struct Args {
     baseline: PathBuf,
 }
 
+/// Whether the table has a line.
+static HAS_JUDGED: AtomicBool = AtomicBool::new(false);
+
 #[derive(Clone, Copy)]
 enum Target {
     AtLeast(f64),
@@ -52,6 +56,7 @@ impl Target {
             "{name:<56}{figure:>9.2}  {bound:<9}{:<8}{detail}",
             if is_met { "met" } else { "MISSED" }
         );
+        HAS_JUDGED.store(true, Ordering::Relaxed);
         is_met
     }
 
@@ -100,5 +105,10 @@ fn main() -> Result<ExitCode> {
     if "idle".contains(&args.filter) {
         all_met &= idle::run(&args)?;
     }
+    ensure!(
+        HAS_JUDGED.load(Ordering::Relaxed),
+        "the filter {:?} selects no benchmark; try one word of a name, such as write or idle",
+        args.filter
+    );
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
