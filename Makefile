@@ -14,6 +14,7 @@ FUZZ_TARGETS ?=
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST := cargo test --locked --workspace --no-fail-fast $(if $(SUDO),--config 'target."cfg(unix)".runner="sudo -E"')
+TEST_PACKAGES := scripts/dist target/debug target/debug/dist && netns-tests/dist/check target/debug/dist packages
 SKIP := $(if $(filter 0,$(SOFT_ROCE)),--skip kernels:: --skip pingpong:: --skip one_sided:: --skip with_guest::)
 SCRIPTS := .ci/run scripts/* benches/baselines/baseline netns-tests/dist/* netns-tests/guest/rxe-guest
 GUEST := target/rxe-guest/initrd
@@ -43,12 +44,12 @@ libraries:
 
 test: lint libraries test-setup
 	$(TEST) -- $(SKIP)
-	scripts/dist target/debug target/debug/dist
-	netns-tests/dist/check target/debug/dist packages
+	$(TEST_PACKAGES)
 
 # Also the full matrices, many more cases of each property, and the removal of each ordering gate.
 test-long: lint libraries test-setup $(if $(SKIP),,$(OLD_GUEST))
 	PROPTEST_CASES=4096 $(TEST) -- $(SKIP) --include-ignored --skip third_party
+	$(TEST_PACKAGES)
 	scripts/ub-gates
 
 # Every way to install, programs on newer versions of rdma-core, and the source for another CPU.
