@@ -23,6 +23,7 @@ spec:
           # As built from the Containerfile.
           image: anyrdma
           imagePullPolicy: IfNotPresent
+          # This only answers doctors, and attaches no XDP program.
           # For your own program: [run, --, PROGRAM, ARGUMENTS...]
           args: [doctor, --serve]
           env:
