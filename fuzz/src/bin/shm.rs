@@ -189,7 +189,7 @@ impl Rig {
         self.reader.look(&self.memory);
         let offsets: Vec<_> = self.reader.alike(&self.memory, len).collect();
         for &offset in &offsets {
-            let bytes = self.record.lines(len);
+            let bytes = self.record.frame(len);
             self.memory.read(offset, bytes);
             if let Some(expected) = &mut self.expected {
                 assert!(expected.pop_front().is_some_and(|it| frame(it.0, it.1) == bytes));

@@ -26,9 +26,9 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
     for (content, advice) in [
         (random.clone(), "holds other data"),
         (starting(&[0; 65536]), "holds other data"),
-        (starting(b"anyshm\x01\x0e"), "has layout version 1, and this anyrdma has version 2"),
-        (starting(b"anyshm\x02\x3f"), "holds other data"),
-        (starting(b"anyshm\x02\x12"), "needs 1026 MiB"),
+        (starting(b"anyshm\x01\x0e"), "has layout version 1, and this anyrdma has version 3"),
+        (starting(b"anyshm\x03\x3f"), "holds other data"),
+        (starting(b"anyshm\x03\x12"), "needs 1026 MiB"),
         (b"my notes".to_vec(), "has 8 bytes, and needs 66 MiB"),
     ] {
         fs::write(memory(), &content).unwrap();
@@ -51,7 +51,7 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
 #[test]
 fn random_bytes_behind_a_good_header_are_cleared_away() {
     let pair = pair_for(LinkChoice::Shm);
-    fs::write(memory(), [&b"anyshm\x02\x0e"[..], &random_bytes(LEN - 8, 2)].concat()).unwrap();
+    fs::write(memory(), [&b"anyshm\x03\x0e"[..], &random_bytes(LEN - 8, 2)].concat()).unwrap();
     exchange(&member(&pair.a), &member(&pair.b), 1 << 20);
 }
 

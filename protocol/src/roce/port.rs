@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::Peer;
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
+use crate::wire::Sealed;
 use crate::wire::extension::Message;
 use crate::wire::ip::{Datagram, ECN_MARKED};
 use crate::wire::roce::{Bth, Header, Mtu, Operation, Packet, Psn, Qpn, Service};
@@ -85,7 +86,7 @@ impl Transmit<'_> {
     /// Turns it into the next packet of its [run](Outlet::send_run).
     #[inline]
     pub fn advance(&mut self) {
-        self.header.bth.psn = Psn::new(self.header.bth.psn.get() + 1);
+        self.header.advance(self.payload.len());
         self.payload.advance();
     }
 

@@ -29,7 +29,7 @@ pub use device::Device;
 pub use error::Error;
 pub use initiator::{AccessId, JettyState};
 pub use peers::{PeerId, PeerStatus};
-pub use port::{Incoming, Link, Outlet, Route, Transmit, WayBack};
+pub use port::{Incoming, IncomingRun, Link, Outlet, Route, Transmit, WayBack};
 pub use request::{Atomic, Flags, Place, Recipient, Request, Then, Verb};
 pub use settings::{GroupPolicy, JettySpec, Mode, Retransmission, Settings, limits};
 pub use target::Export;

@@ -6,6 +6,7 @@ use crate::Instant;
 use crate::delivery::Spread;
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
+use crate::wire::Sealed;
 use crate::wire::ip::{Datagram, ECN_MARKED, Envelope, Tag};
 use crate::wire::ub::{Header, Packet};
 
@@ -84,6 +85,19 @@ impl<'a> Incoming<'a> {
     }
 }
 
+/// Packets from the middle of one Write, each the one before [advanced](Sealed::advance).
+#[derive(Clone, Copy, Debug)]
+pub struct IncomingRun<'a, P> {
+    /// The first one's headers.
+    pub header: &'a Header,
+    /// Who sent them.
+    pub source: IpAddr,
+    /// DSCP and ECN. They have no tag.
+    pub traffic_class: u8,
+    /// Their [`Payloads`](crate::memory::Payloads), whose ICRCs have been verified.
+    pub payloads: P,
+}
+
 /// A packet to send. The link adds the outer headers, copies the payload and seals the ICRC.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -102,6 +116,15 @@ pub struct Transmit<'a> {
     pub payload: Source<'a>,
 }
 
+impl Transmit<'_> {
+    /// Turns it into the next packet of its [run](Outlet::send_run).
+    #[inline]
+    pub fn advance(&mut self) {
+        self.header.advance(self.payload.len());
+        self.payload.advance();
+    }
+}
+
 /// Takes a device's packets.
 pub trait Outlet {
     /// Whether `route` can take a full packet now.
@@ -109,6 +132,19 @@ pub trait Outlet {
 
     /// Takes a packet that there is room for. Fails only if its payload cannot be read.
     fn send(&mut self, packet: &Transmit<'_>) -> Result<(), Fault>;
+
+    /// Takes up to `count` packets, for as long as there is room and their payload can be read, and
+    /// says how many. They are from the middle of one Write, so each is the one before,
+    /// [advanced](Transmit::advance).
+    fn send_run(&mut self, packet: &mut Transmit<'_>, count: u32) -> u32 {
+        for sent in 0..count {
+            if !self.has_room(packet.route) || self.send(packet).is_err() {
+                return sent;
+            }
+            packet.advance();
+        }
+        count
+    }
 
     /// When a packet has left that went at once, as a load does. A caller that has given only a
     /// rough `now`, so that the packet need not wait for the clock, reads that here.

@@ -16,7 +16,7 @@ pub mod ub;
 pub use chunks::{Chunks, ChunksMut, MAX_CHUNKS};
 pub use crc::crc32;
 pub use reframe::Reframer;
-pub use seal::{Outgoing, Sealed, check_icrc_while};
+pub use seal::{Outgoing, Sealed, check_icrc_while, restamp};
 
 /// The UDP destination port of Unified Bus.
 pub const UB_PORT: u16 = 4792;

@@ -144,6 +144,26 @@ pub trait Sealed {
 
     /// `pad` is the number of bytes between payload and ICRC.
     fn write(&self, place: &mut [u8], pad: usize);
+
+    /// Whether a *run* may follow: packets of the same size from the middle of the same message,
+    /// none of which asks for an acknowledgement.
+    fn leads_run(&self) -> bool;
+
+    /// Becomes those of the next packet of such a run, each of which has `payload_len` bytes.
+    fn advance(&mut self, payload_len: usize);
+}
+
+/// Puts `header` in the place of an equally long one, at the end of all that comes before the payload
+/// of a frame with no tag and no padding. Returns the CRC-32 that this payload continues to the ICRC.
+///
+/// # Panics
+/// If `headers` has no room for the outer ones.
+#[inline(always)]
+pub fn restamp<H: Sealed>(headers: &mut [u8], header: &H) -> u32 {
+    let transport = headers.len() - header.header_len();
+    header.write(&mut headers[transport..], 0);
+    let packet = &headers[IP..];
+    crc32(H::SEAL.for_unmasked(packet, transport - IP - UdpHeader::LEN), packet)
 }
 
 /// A packet on its way into a frame, with everything known but its payload's bytes.
@@ -270,7 +290,7 @@ impl<'a, H: Sealed> Outgoing<'a, H> {
                 read_payload(0, &mut frame[payload..start])?;
                 read_payload(end - payload, &mut frame[end..pad])?;
                 let crc = carry(start - payload, crc32(H::SEAL.initial, &frame[IP..start]))?;
-                Ok(crc32(crc, &frame[end..trailer]))
+                Ok(if end == trailer { crc } else { crc32(crc, &frame[end..trailer]) })
             },
         )
     }

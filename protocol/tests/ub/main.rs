@@ -9,6 +9,7 @@ mod network;
 mod operations;
 mod programs;
 mod rules;
+mod runs;
 mod shortcuts;
 mod state;
 mod wire;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::{self, Fault, Memory, Regions};
 use anyrdma_protocol::ub::*;
+use anyrdma_protocol::wire::Sealed;
 use anyrdma_protocol::wire::ip::{Datagram, Envelope, Marking};
 use anyrdma_protocol::wire::ub::{self as wire, Header, Outgoing, Packet, Transaction};
 
@@ -81,6 +82,14 @@ pub(crate) struct Net {
     pub(crate) clock_lag: Duration,
     /// The packets that have left so.
     pub(crate) shortcuts: usize,
+    /// What the hosts are told of their links from now on.
+    pub(crate) link: Link,
+    /// Whether links take runs.
+    pub(crate) sends_runs: bool,
+    /// Whether packets that arrive in a row are offered to their device as runs.
+    pub(crate) joins_runs: bool,
+    pub(crate) sent_in_runs: u32,
+    pub(crate) taken_in_runs: u32,
     /// By time, and then in the order of their making.
     events: BTreeMap<(Instant, u64), (usize, Event)>,
     /// By host: its timer's event, and when its link is free.
@@ -119,6 +128,8 @@ struct Wire<'a, 'b> {
     now: Instant,
     ram: Bus<'a, 'b>,
     frames: Vec<(Header, u8, Vec<u8>, Vec<u8>)>,
+    /// How many it has taken in runs, unless it declines those.
+    in_runs: Option<&'a mut u32>,
 }
 
 impl Outlet for Wire<'_, '_> {
@@ -132,6 +143,16 @@ impl Outlet for Wire<'_, '_> {
         let frame = frame(&packet.route.envelope, &packet.header, &payload);
         self.frames.push((packet.header, packet.path.0, payload, frame));
         Ok(())
+    }
+
+    fn send_run(&mut self, packet: &mut Transmit<'_>, count: u32) -> u32 {
+        let mut sent = 0;
+        while self.in_runs.is_some() && sent < count && self.send(packet).is_ok() {
+            packet.advance();
+            sent += 1;
+        }
+        self.in_runs.iter_mut().for_each(|total| **total += sent);
+        sent
     }
 
     fn departure(&mut self, _: Instant) -> Instant {
@@ -179,6 +200,11 @@ impl Net {
             takes_shortcuts: true,
             clock_lag: Duration::ZERO,
             shortcuts: 0,
+            link: link(),
+            sends_runs: true,
+            joins_runs: false,
+            sent_in_runs: 0,
+            taken_in_runs: 0,
             events: BTreeMap::new(),
             clocks: vec![(None, Instant::ZERO); hosts],
             touched: Vec::new(),
@@ -187,10 +213,8 @@ impl Net {
 
     pub(crate) fn import(&mut self, on: usize, of: usize) -> PeerId {
         let (eid, mtu) = (self[of].device.eid(), self[of].device.mtu());
-        self[on]
-            .device
-            .import(eid, Route { link: link(), envelope: envelope(on, of) }, mtu)
-            .unwrap()
+        let route = Route { link: self.link, envelope: envelope(on, of) };
+        self[on].device.import(eid, route, mtu).unwrap()
     }
 
     pub(crate) fn pair(&mut self, mode: Mode) -> Pair {
@@ -307,13 +331,42 @@ impl Net {
         let datagram = Datagram::parse_ethernet(frame.into()).unwrap();
         assert!(wire::has_valid_icrc(&datagram));
         let Ok(packet) = Packet::parse(&datagram) else { return };
-        let way_back = WayBack { link: link(), ..WayBack::default() };
+        let way_back = WayBack { link: self.link, ..WayBack::default() };
         let incoming = &Incoming::new(&datagram, &packet, way_back);
         let (now, takes_shortcuts) = (self.now, self.takes_shortcuts);
         self.offer_shortcut(to, |device, regions, wire| match takes_shortcuts {
             true => device.handle_and_respond(now, regions, incoming, &mut { wire.ram }, wire),
             false => device.handle_packet(now, regions, incoming, &mut wire.ram),
         });
+        if self.joins_runs && packet.header.leads_run() {
+            self.deliver_run(to, datagram.source, &packet);
+        }
+    }
+
+    /// Offers the frames that are next to reach a host, for as long as they continue `lead`.
+    fn deliver_run(&mut self, to: usize, source: IpAddr, lead: &Packet<'_>) {
+        let (mut expected, len) = (lead.header, lead.payload.len());
+        expected.advance(len);
+        let header = &{ expected };
+        let arrivals = self.events.iter().filter_map(|(&key, event)| match event {
+            (host, Event::Frame(frame)) if *host == to => Some((key, frame)),
+            _ => None,
+        });
+        let followers = arrivals.map_while(|(key, frame)| {
+            let datagram = Datagram::parse_ethernet(frame[..].into()).ok()?;
+            let Packet { header, payload } = Packet::parse(&datagram).ok()?;
+            let follows = (datagram.source, header, payload.len()) == (source, expected, len);
+            expected.advance(len);
+            follows.then(|| (key, payload.to_vec()))
+        });
+        let followers = Vec::from_iter(followers.take(20));
+        let payloads = followers.iter().map(|(_, payload)| &payload[..]);
+        let Host { device, regions, ram, .. } = &mut self.hosts[to];
+        let run = IncomingRun { header, source, traffic_class: 0, payloads };
+        for (key, _) in &followers[..device.handle_run(self.now, regions, run, ram) as usize] {
+            self.events.remove(key);
+            self.taken_in_runs += 1;
+        }
     }
 
     fn offer_shortcut<T>(
@@ -335,7 +388,8 @@ impl Net {
     ) -> (T, usize) {
         let (now, Host { device, regions, ram, .. }) = (self.now, &mut self.hosts[index]);
         let ram = RefCell::new(ram);
-        let mut wire = Wire { now, ram: Bus(&ram), frames: Vec::new() };
+        let in_runs = self.sends_runs.then_some(&mut self.sent_in_runs);
+        let mut wire = Wire { now, ram: Bus(&ram), frames: Vec::new(), in_runs };
         let (outcome, frames) = (action(device, regions, &mut wire), wire.frames);
         let count = frames.len();
         for (header, path, payload, frame) in frames {

@@ -184,6 +184,7 @@ fn hostile_network(random: &mut Rng) -> Net {
     let [loss, duplication, reordering] = [(); 3].map(|()| [0.0, 0.01, 0.1][random.usize(..3)]);
     let mut random = random.fork();
     net.takes_shortcuts = random.bool();
+    (net.link.spread.chunk, net.joins_runs) = ([1, 16][random.usize(..2)], random.bool());
     net.fate = Box::new(move |_| {
         let copies = usize::from(random.f64() >= loss) + usize::from(random.f64() < duplication);
         let delay = |_| {

@@ -49,6 +49,7 @@ impl<'a> Game<'a> {
             settings.timeout = Duration::from_millis(1);
             settings.idle = Duration::from_millis(500);
         });
+        (net.link.spread.chunk, net.joins_runs) = (input.pick(&[1, 16]), input.any());
         let suspends = input.any();
         let pairs = Mode::ALL.map(|mode| {
             net.pair_with(B, mode, |spec| {
@@ -173,6 +174,18 @@ impl<'a> Game<'a> {
         let Ok(packet) = Packet::parse(&Datagram::parse_ethernet(bytes[..].into()).unwrap()) else {
             return;
         };
+        if input.below(4) == 3 {
+            let payloads = std::iter::repeat_n(packet.payload.head(), input.below(100));
+            let run = IncomingRun {
+                header: &packet.header,
+                source: ip(from),
+                traffic_class: 0,
+                payloads,
+            };
+            let (now, Host { device, regions, ram, .. }) = (self.net.now, &mut self.net[1 - from]);
+            device.handle_run(now, regions, run, ram);
+            return;
+        }
         let tag =
             input.any::<bool>().then(|| Tag { ether_type: link().tag_type, cci: input.any() });
         let outgoing = Outgoing::new(&envelope, &packet.header, packet.payload.len()).with_tag(tag);

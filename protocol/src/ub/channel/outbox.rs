@@ -247,6 +247,24 @@ impl Outbox {
         Some(piece)
     }
 
+    /// The next packet of the request in progress, and how many come before its last. They stay
+    /// until they are [skipped](Self::skip).
+    #[inline]
+    pub(super) fn middle(&self, mtu: u32) -> Option<(Piece, u32)> {
+        let &(load @ Load::Request { .. }, offset, end) = self.queues.as_ref()?.current.as_ref()?
+        else {
+            return None;
+        };
+        let cut = Cut { offset, len: mtu, is_last: false };
+        Some((Piece { load, cut, msn: self.msn, wants_ack: false }, (end - offset - 1) / mtu))
+    }
+
+    /// Goes past so many bytes of the [`middle`](Self::middle).
+    #[inline]
+    pub(super) fn skip(&mut self, bytes: u32) {
+        self.queues().current.iter_mut().for_each(|(_, offset, _)| *offset += bytes);
+    }
+
     /// Has the operation with this TPMSN, if it is in progress, end with its next packet.
     pub(super) fn drop_load(&mut self, msn: u32) {
         if self.msn == msn

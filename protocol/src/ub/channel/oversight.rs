@@ -1,6 +1,7 @@
 //! All channels at a glance: what each has done, and where it leads.
 
 use super::Channels;
+use super::table::established;
 use crate::meter::{Extent, Metered};
 use crate::ub::{Counters, Route};
 
@@ -17,8 +18,7 @@ impl Channels {
         totals: &Counters,
         extent: Extent,
     ) -> (Vec<Metered<Counters>>, usize) {
-        let established = self.table.iter().filter(|(_, channel)| channel.handshake.is_none());
-        let indices = (established.map(|(index, _)| index), extent.connections);
+        let indices = (established(&self.table).map(|(index, _)| index), extent.connections);
         let (busiest, count) =
             self.shares.busiest(totals, indices, |share| share.ub_tx_packets + share.ub_rx_packets);
         let read = |(rank, (index, counters)): (usize, (usize, Counters))| {
@@ -38,7 +38,6 @@ impl Channels {
 
     /// Those of the established ones.
     pub(in crate::ub) fn routes(&self) -> impl Iterator<Item = &Route> {
-        let established = self.table.iter().filter(|(_, channel)| channel.handshake.is_none());
-        established.map(|(_, channel)| &channel.ends.route)
+        established(&self.table).map(|(_, channel)| &channel.ends.route)
     }
 }

@@ -12,13 +12,17 @@ use crate::Instant;
 use crate::congestion::{Arrival, Control, Feedback, FlowId, Receivers};
 use crate::delivery::Standing;
 use crate::index::Index;
-use crate::memory::{Memory, Source};
+use crate::memory::{Memory, Payloads, Source};
 use crate::meter::Shares;
 use crate::schedule::{RoundRobin, Timers};
 use crate::ub::initiator::Ticket;
-use crate::ub::port::{Gated, Step};
+use crate::ub::port::{Gated, Step, cost};
 use crate::ub::shared::{Context, Random};
-use crate::ub::{AccessId, Counters, Eid, Incoming, JettyId, Outlet, Settings, Status};
+use crate::ub::{
+    AccessId, Counters, Eid, Incoming, IncomingRun, JettyId, Outlet, Settings, Status,
+};
+use crate::wire::Sealed;
+use crate::wire::ip::ECN_MARKED;
 use crate::wire::ub::{Header, Rtph, Tpn, Transaction};
 
 pub(in crate::ub) struct Channels {
@@ -61,8 +65,7 @@ impl Channels {
 
     /// How many are established, and how many half open.
     pub(in crate::ub) fn count(&self) -> (usize, usize) {
-        let established = self.table.iter().filter(|(_, channel)| channel.handshake.is_none());
-        (established.count(), self.half_open.len())
+        (established(&self.table).count(), self.half_open.len())
     }
 
     pub(in crate::ub) fn window(&self, index: u32) -> u32 {
@@ -186,6 +189,46 @@ impl Channels {
         }
     }
 
+    /// Returns how many of its packets it has taken.
+    #[inline]
+    pub(in crate::ub) fn handle_run(
+        &mut self,
+        cx: &mut Context<'_>,
+        above: &Transactions,
+        memory: &mut impl Memory,
+        IncomingRun { header, source, traffic_class, payloads }: IncomingRun<'_, impl Payloads>,
+    ) -> u32 {
+        let is_plain = header.leads_run() && traffic_class & ECN_MARKED != ECN_MARKED;
+        let (
+            true,
+            Header::Reliable { rtph, wants_ack: false, .. },
+            Some(Transaction::Request(request)),
+        ) = (is_plain, header, header.transaction())
+        else {
+            return 0;
+        };
+        let Some(index) = self.find(&source, rtph.destination) else { return 0 };
+        let Channel { ends, sender, receiver, observer, last_heard, .. } = &mut *self.table[index];
+        if ends.theirs != rtph.source || sender.outbox.is_full() {
+            return 0;
+        }
+        let run = (rtph, request, payloads);
+        let taken @ 1.. = receiver.handle_run(cx, (&above.targets, ends), run, memory) else {
+            return 0;
+        };
+        *last_heard = cx.now;
+        self.shares.turn_to(index, &cx.shared.counters);
+        cx.shared.counters.ub_rx_packets += u64::from(taken);
+        cx.shared.counters.ub_rx_bytes += u64::from(taken) * u64::from(ends.mtu);
+        if let Some(observer) = *observer {
+            let arrival = Arrival { bytes: ends.mtu, marked: false, feedback: Feedback::default() };
+            let half = self.observers.get(observer.into());
+            (0..taken).for_each(|_| half.on_data(cx.now, FlowId(index as u32), &arrival));
+        }
+        self.schedule(index, Some(self.table[index].next_chore()));
+        taken
+    }
+
     pub(in crate::ub) fn handle_trimmed(&mut self, now: Instant, source: IpAddr, rtph: &Rtph) {
         let Some(index) = self.find(&source, rtph.destination) else { return };
         let channel = &mut self.table[index];
@@ -263,12 +306,19 @@ impl Channels {
                 continue;
             };
             self.shares.turn_to(index, &cx.shared.counters);
-            let (mut step, mut spent) = (Step::Sent(0), 0);
+            let (mut step, mut spent, each) = (Step::Sent(0), 0, cost(channel.ends.mtu));
             while sent < budget && spent < allowance {
                 step = channel.poll_transmit(cx, above, outlet);
                 let Step::Sent(cost) = step else { break };
-                cx.shared.counters.ub_tx_packets += 1;
-                (sent, spent, blocked) = (sent + 1, spent.saturating_add(cost), 0);
+                let mut more = 0;
+                if channel.sender.may_have_run(&channel.ends) {
+                    let most = (allowance - spent).saturating_sub(cost) / each;
+                    let most = most.min((budget - sent - 1).try_into().unwrap_or(u32::MAX));
+                    more = channel.sender.poll_run(cx, (above, &channel.ends), most, outlet);
+                }
+                cx.shared.counters.ub_tx_packets += 1 + u64::from(more);
+                (sent, blocked) = (sent + 1 + more as usize, 0);
+                spent = spent.saturating_add(cost + more * each);
             }
             match step {
                 Step::Sent(_) if channel.wants_turn() => self.ready.charge(spent),
@@ -388,4 +438,9 @@ impl Channels {
             above.initiators.on_channel_failure(cx, index as u32, status);
         }
     }
+}
+
+pub(super) fn established(table: &Slab<Box<Channel>>) -> impl Iterator<Item = (usize, &Channel)> {
+    let all = table.iter().map(|(index, channel)| (index, &**channel));
+    all.filter(|(_, channel)| channel.handshake.is_none())
 }

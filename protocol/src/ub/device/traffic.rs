@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use super::{Device, UNKNOWN_JETTY};
 use crate::Instant;
-use crate::memory::{Memory, Regions, Segment};
+use crate::memory::{Memory, Payloads, Regions, Segment};
 use crate::ub::port::{Shut, Step};
 use crate::ub::shared::Context;
 use crate::ub::{
-    AccessId, Completion, CompletionKind, Error, Incoming, JettyId, JfcId, JfrId, Mode, Outlet,
-    PeerId, Request, Status, Verb,
+    AccessId, Completion, CompletionKind, Error, Incoming, IncomingRun, JettyId, JfcId, JfrId,
+    Mode, Outlet, PeerId, Request, Status, Verb,
 };
 use crate::wire::ub::setup::Message;
 use crate::wire::ub::{Header, Rtph, Transaction};
@@ -178,6 +178,20 @@ impl Device {
             }
             _ => cx.shared.counters.ub_dropped_unknown += 1,
         }
+    }
+
+    /// Takes packets from the start of a run, for as long as none needs a decision, and says how
+    /// many. That is several times cheaper. The others must go to [`handle_packet`](Self::handle_packet).
+    #[inline]
+    pub fn handle_run(
+        &mut self,
+        now: Instant,
+        regions: &mut Regions,
+        run: IncomingRun<'_, impl Payloads>,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let cx = &mut Context { now, regions, shared: &mut self.shared };
+        self.channels.handle_run(cx, &self.above, memory, run)
     }
 
     /// Takes the RTPH of a [trimmed](crate::wire::ub::trimmed) packet. No ICRC vouches for it, so

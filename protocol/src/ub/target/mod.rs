@@ -8,7 +8,7 @@ mod sequence;
 
 use super::shared::Context;
 use super::{Atomic, CompletionKind, Eid, JettyId, Mode, limits};
-use crate::memory::{Access, Memory, Span, scatter};
+use crate::memory::{Access, Memory, Payloads, Span, scatter, scatter_run};
 use crate::wire::Chunks;
 use crate::wire::ub::{Answer, Initiator, Opcode, Range, Request, Verdict};
 
@@ -214,6 +214,22 @@ impl Targets {
             claim.deliver(cx, (from, request), CompletionKind::ReceiveWrite, Ok(immediate.len));
         }
         Ok(())
+    }
+
+    /// Places packets of `mtu` bytes from `offset` of a Write, short of its last. `request` is the first
+    /// one's. Returns how many: any other is for [`execute`](Self::execute) to judge.
+    #[inline]
+    pub(super) fn write_run(
+        &self,
+        cx: &Context<'_>,
+        memory: &mut impl Memory,
+        (request, offset): (&Request, u32),
+        (mtu, payloads): (u32, impl Payloads),
+    ) -> u32 {
+        let Some(range) = request.memory else { return 0 };
+        let rest = Range { len: range.len.saturating_sub(offset).saturating_sub(1), ..range };
+        let span = self.segments.locate(cx.regions, rest, request.token, Access::REMOTE_WRITE);
+        span.map_or(0, |span| scatter_run(memory, (&[span], 0..span.len), mtu, payloads))
     }
 
     /// Returns the old value, big-endian. Nothing else touches a segment in between, because every

@@ -1,6 +1,6 @@
 //! Whole packets, from and to frames.
 
-use super::{Bth, Header};
+use super::{Bth, Header, Psn};
 use crate::wire::ip::Datagram;
 use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
 use crate::wire::{Chunks, Malformed};
@@ -56,5 +56,15 @@ impl Sealed for Header {
     #[inline(always)]
     fn write(&self, place: &mut [u8], pad: usize) {
         self.emit(place, pad);
+    }
+
+    #[inline(always)]
+    fn leads_run(&self) -> bool {
+        self.bth.opcode.is_rc_middle()
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, _: usize) {
+        (self.bth.psn, self.bth.ack_request) = (Psn::new(self.bth.psn.get() + 1), false);
     }
 }

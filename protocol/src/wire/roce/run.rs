@@ -66,8 +66,7 @@ impl<'a> Run<'a> {
         out: &mut [u8],
         mut carry: impl FnMut(&mut [u8], u32) -> Result<u32, E>,
     ) -> Result<(), E> {
-        for (datagram, (bth, seal)) in out.chunks_exact_mut(self.datagram_len()).zip(self.heads(1))
-        {
+        for (datagram, (bth, seal)) in out.chunks_exact_mut(self.datagram_len()).zip(self.heads()) {
             let (header, rest) = datagram.split_at_mut(Bth::LEN);
             let (payload, icrc) = rest.split_at_mut(self.payload_len);
             header.copy_from_slice(&bth);
@@ -81,23 +80,16 @@ impl<'a> Run<'a> {
     #[inline]
     pub fn payloads(self, bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
         let datagrams = bytes.chunks_exact(self.datagram_len());
-        datagrams.zip(self.heads(1)).map_while(|(datagram, (bth, seal))| {
+        datagrams.zip(self.heads()).map_while(|(datagram, (bth, seal))| {
             let (payload, icrc) = datagram.strip_prefix(&bth)?.split_last_chunk()?;
             (crc32(seal.initial, payload).to_le_bytes() == *icrc).then_some(payload)
         })
     }
 
-    /// Each packet's BTH and the CRC-32 of all before its payload, where no socket numbers the packets
-    /// and so all have the first one's IPv4 ID.
-    #[inline]
-    pub fn unnumbered(self) -> impl Iterator<Item = ([u8; Bth::LEN], u32)> + use<> {
-        self.heads(0).map(|(bth, seal)| (bth, seal.initial))
-    }
-
     /// Each packet's BTH, and its seal with all headers taken in. Those differ only in five bytes,
     /// whose effects are looked up: a CRC over fields that have only just been written stalls.
     #[inline]
-    fn heads(self, id_step: u16) -> impl Iterator<Item = ([u8; Bth::LEN], Seal)> + use<> {
+    fn heads(self) -> impl Iterator<Item = ([u8; Bth::LEN], Seal)> + use<> {
         let (transport, is_ipv4) = (self.envelope.header_len(), self.envelope.is_ipv4());
         let mut buffer = [0; Envelope::MAX_LEN + Bth::LEN];
         let masked = &mut buffer[..transport + Bth::LEN];
@@ -107,7 +99,7 @@ impl<'a> Run<'a> {
         let (common, Self { ip_id, bth, .. }) = (Seal::ROCE.after(&masked[IP..]), self);
         (0..=u16::MAX).map(move |nth| {
             let bth = Bth { psn: Psn::new(bth.psn.get() + u32::from(nth)), ..bth };
-            let id = if is_ipv4 { ip_id.wrapping_add(nth * id_step) } else { 0 };
+            let id = if is_ipv4 { ip_id.wrapping_add(nth) } else { 0 };
             let [_, psn @ ..] = bth.psn.get().to_be_bytes();
             let change = Effect::of(&ID_EFFECTS, id.to_be_bytes()) ^ Effect::of(&PSN_EFFECTS, psn);
             (bth.to_bytes(0), common.changed_by(change))

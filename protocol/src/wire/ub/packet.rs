@@ -1,8 +1,9 @@
 //! Whole packets, from and to frames.
 
-use super::{Header, Rtph};
+use super::{Header, Opcode, Request, Rtph, Transaction};
 use crate::wire::fields::Reader;
 use crate::wire::ip::Datagram;
+use crate::wire::roce::Psn;
 use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
 use crate::wire::{Chunks, Malformed};
 
@@ -75,5 +76,24 @@ impl Sealed for Header {
     #[inline(always)]
     fn write(&self, mut place: &mut [u8], pad: usize) {
         self.emit(&mut place, pad);
+    }
+
+    /// Only a Write has runs.
+    #[inline(always)]
+    fn leads_run(&self) -> bool {
+        matches!(
+            self,
+            Self::Reliable { is_last: false, transaction: Some(Transaction::Request(request)), .. }
+                if request.opcode == Opcode::WRITE
+        )
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, payload_len: usize) {
+        let Self::Reliable { rtph, wants_ack, transaction, .. } = self else { return };
+        (rtph.psn, *wants_ack) = (Psn::new(rtph.psn.get() + 1), false);
+        if let Some(Transaction::Request(Request { memory: Some(range), .. })) = transaction {
+            range.address = range.address.wrapping_add(payload_len as u64);
+        }
     }
 }

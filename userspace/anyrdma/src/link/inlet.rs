@@ -8,7 +8,7 @@ use anyrdma_protocol::memory::{Fault, Payloads};
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
-use anyrdma_protocol::wire::roce::{self, Packet, Run};
+use anyrdma_protocol::wire::roce::{self, Packet};
 use anyrdma_protocol::wire::sounding::Sounding;
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
@@ -120,20 +120,33 @@ impl Inlet<'_> {
         }
     }
 
-    /// Delivers the packets of `run` with these `payloads`, as far as the device takes them together.
+    /// Delivers the packets of a run to our address `to`, as far as the device takes them together.
     /// Returns how many.
     #[inline]
-    pub(super) fn run(&mut self, run: Run<'_>, traffic_class: u8, payloads: impl Payloads) -> u32 {
-        let (source, destination) = run.envelope.addresses();
-        // A capture needs whole frames.
-        if self.capture.is_on()
-            || !self.intake.addresses.contains(&destination)
-            || !self.intake.allow.admits(source)
-        {
-            return 0;
+    pub(super) fn run(&mut self, to: IpAddr, run: IncomingRun<impl Payloads>) -> u32 {
+        match self.admits_run(run.source, to) {
+            true => self.device.handle_run(self.now, run, &mut HostMemory),
+            false => 0,
         }
-        let run = IncomingRun { bth: run.bth, source, traffic_class, payloads };
-        self.device.handle_run(self.now, run, &mut HostMemory)
+    }
+
+    /// The same for Unified Bus.
+    #[inline]
+    pub(super) fn ub_run(&mut self, to: IpAddr, run: ub::IncomingRun<'_, impl Payloads>) -> u32 {
+        match (self.admits_run(run.source, to), &mut self.ub) {
+            (true, Some(ub)) => {
+                ub.handle_run(self.now, self.device.regions(), run, &mut HostMemory)
+            }
+            _ => 0,
+        }
+    }
+
+    /// A capture needs whole frames.
+    #[inline]
+    fn admits_run(&self, from: IpAddr, to: IpAddr) -> bool {
+        !self.capture.is_on()
+            && self.intake.addresses.contains(&to)
+            && self.intake.allow.admits(from)
     }
 
     /// Delivers a frame that may be anything, such as our copy of one in shared memory.

@@ -18,7 +18,6 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 use anyrdma_protocol::wire::ub;
@@ -116,9 +115,10 @@ pub(crate) trait Link {
     ) -> Result<(), Fault>;
 
     /// Stages up to `count` packets of a [run](anyrdma_protocol::roce::Outlet::send_run) at once,
-    /// if it can, and says how many. The packet before them has just been staged.
-    fn extend(&mut self, _: &Envelope, _: Transmit<'_>, _count: u32) -> Result<u32, Fault> {
-        Ok(0)
+    /// if it can, and says how many. The packet before them has just been staged. Unless that is
+    /// none, `packet` is spent.
+    fn extend(&mut self, _: &Envelope, _packet: &mut impl Packet, _count: u32) -> u32 {
+        0
     }
 
     /// Sends what is staged. Returns whether it needs another flush even if nothing more is.

@@ -26,7 +26,12 @@ pub(crate) trait Packet {
 
     fn outgoing<'a>(&'a self, envelope: &'a Envelope) -> Outgoing<'a, Self::Header>;
 
+    fn header(&self) -> &Self::Header;
+
     fn payload(&self) -> Source<'_>;
+
+    /// Becomes the next packet of its run.
+    fn advance(&mut self);
 
     /// Builds the frame, with its payload from this process's memory, and seals it for `ip_id`.
     #[inline(always)]
@@ -92,8 +97,18 @@ impl Packet for roce::Transmit<'_> {
     }
 
     #[inline(always)]
+    fn header(&self) -> &Self::Header {
+        &self.header
+    }
+
+    #[inline(always)]
     fn payload(&self) -> Source<'_> {
         self.payload
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        Self::advance(self);
     }
 
     #[inline]
@@ -118,7 +133,17 @@ impl Packet for ub::Transmit<'_> {
     }
 
     #[inline(always)]
+    fn header(&self) -> &Self::Header {
+        &self.header
+    }
+
+    #[inline(always)]
     fn payload(&self) -> Source<'_> {
         self.payload
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        Self::advance(self);
     }
 }

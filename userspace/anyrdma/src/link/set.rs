@@ -354,20 +354,8 @@ impl Outlet for Links {
     fn send_run(&mut self, mut packet: Transmit<'_>, count: u32) -> Result<u32, Fault> {
         let Entry { link, envelope, .. } = &self.routes[packet.route.0 as usize];
         self.unflushed |= 1 << link;
-        let link = &mut self.links[*link];
-        // A capture needs whole frames, and a pacer counts each.
-        let goes_singly = self.capture.is_on() || self.pacer.is_some();
-        let mut sent = 0;
-        while sent < count && link.has_room(envelope) {
-            charge(&mut self.pacer, envelope, &packet);
-            link.stage(envelope, &packet, &mut self.capture)?;
-            packet.advance();
-            sent += 1;
-            if !goes_singly && let more @ 1.. = link.extend(envelope, packet, count - sent)? {
-                return Ok(sent + more);
-            }
-        }
-        Ok(sent)
+        let observers = (&mut self.pacer, &mut self.capture);
+        Ok(stage_run(&mut self.links[*link], envelope, (&mut packet, count), observers))
     }
 }
 
@@ -386,9 +374,39 @@ impl ub::Outlet for Links {
     }
 
     #[inline]
+    fn send_run(&mut self, packet: &mut ub::Transmit<'_>, count: u32) -> u32 {
+        let ub::Route { link, envelope, .. } = packet.route;
+        self.unflushed |= 1 << link.id;
+        let observers = (&mut self.pacer, &mut self.capture);
+        stage_run(&mut self.links[usize::from(link.id)], envelope, (packet, count), observers)
+    }
+
+    #[inline]
     fn departure(&mut self, _: Instant) -> Instant {
         crate::engine::now()
     }
+}
+
+/// Returns how many. It stops before a packet whose payload is gone, which then fails on its own.
+#[inline]
+fn stage_run(
+    link: &mut AnyLink,
+    envelope: &Envelope,
+    (packet, count): (&mut impl Packet, u32),
+    (pacer, capture): (&mut Option<Pacer>, &mut Capture),
+) -> u32 {
+    // A capture needs whole frames, and a pacer counts each.
+    let goes_singly = capture.is_on() || pacer.is_some();
+    let mut sent = 0;
+    while sent < count && link.has_room(envelope) && link.stage(envelope, packet, capture).is_ok() {
+        charge(pacer, envelope, packet);
+        packet.advance();
+        sent += 1;
+        if !goes_singly && let more @ 1.. = link.extend(envelope, packet, count - sent) {
+            return sent + more;
+        }
+    }
+    sent
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! A channel's sending side: packets within the window, acknowledgements, and recovery from loss.
 
 mod content;
+mod run;
 mod shortcut;
 
 use std::collections::VecDeque;

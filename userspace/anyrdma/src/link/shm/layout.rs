@@ -3,7 +3,7 @@
 //! Words that different endpoints write are 128 bytes apart, since CPUs fetch cache lines in pairs.
 
 pub(super) const SEATS: usize = 64;
-pub(super) const VERSION: u8 = 2;
+pub(super) const VERSION: u8 = 3;
 
 /// Six bytes of magic, the version, and the binary logarithm of a ring's size.
 pub(super) const HEADER: usize = 0;

@@ -32,7 +32,6 @@ use crate::capture::Capture;
 use attention::{Attention, change_senders};
 use layout::{Field, SEATS, Seat};
 use ring::{Frame, Reader, Record};
-use run::Lead;
 use writers::{Writers, Writing};
 
 pub(crate) use file::{stay_out, unnamed, usual_path};
@@ -137,10 +136,11 @@ impl ShmLink {
                         writer.hear(reader);
                     }
                     inlet.unsorted(frame, is_verified, writing);
-                    budget = budget.saturating_sub(frame.len());
-                    if is_verified && let Some(lead) = Lead::of(frame) {
+                    let len = frame.len();
+                    budget = budget.saturating_sub(len);
+                    if is_verified {
                         let ring = (memory, &mut *reader, &mut *self.record);
-                        budget = budget.saturating_sub(lead.follow(ring, budget, inlet));
+                        budget = budget.saturating_sub(run::follow(ring, len, budget, inlet));
                     }
                     count = if budget == 0 { RECEIVE_BATCH } else { count + 1 };
                 }
@@ -261,6 +261,11 @@ impl Link for ShmLink {
         capture: &mut Capture,
     ) -> Result<(), Fault> {
         self.writing().stage_any(envelope, packet, capture)
+    }
+
+    #[inline]
+    fn extend(&mut self, envelope: &Envelope, packet: &mut impl Packet, count: u32) -> u32 {
+        self.writing().extend(envelope, packet, count)
     }
 
     fn flush(&mut self, now: Instant) -> bool {

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use anyrdma_protocol::wire::check_icrc_while;
+use anyrdma_protocol::wire::{check_icrc_while, crc32};
 
 use super::layout::{Ring, TRAY};
 use super::stores::{LONG, Stores, Way};
@@ -15,8 +15,8 @@ use crate::engine::now;
 use crate::link::MAX_FRAME;
 use crate::memory::{CRC_BLOCK, CRC_COPIES, SharedMemory, should_copy_with_crc};
 
-/// A record is its frame's length in one word, and then the frame.
-pub(super) const PREFIX: usize = 8;
+/// A record starts with its frame's length in one word.
+const PREFIX: usize = 8;
 /// Each starts a cache line, so that the writer of one does not disturb the reader of another.
 const ALIGNMENT: usize = 64;
 const MAX_RECORD: usize = record_len(MAX_FRAME);
@@ -24,20 +24,27 @@ const MAX_RECORD: usize = record_len(MAX_FRAME);
 pub(super) const HEADROOM: usize = MAX_RECORD + 2048;
 /// From this length on, bytes can get their CRC while they are copied.
 pub(super) const BULK: usize = 1024;
-/// A hole leaves about so much of the payload before it, since a copy of less is slow.
-const LEAD_IN: usize = 16;
-/// The most that follows a payload: padding and the ICRC.
-const TRAILER: usize = 3 + 4;
-const _: () = assert!(*CRC_COPIES.start() <= BULK - LEAD_IN - ALIGNMENT - TRAILER - CRC_BLOCK);
+/// The bytes of the first and the last part of a frame.
+pub(super) const ETHERNET: usize = 14;
+pub(super) const ICRC: usize = 4;
+const _: () = assert!(*CRC_COPIES.start() <= BULK - ALIGNMENT - CRC_BLOCK);
 const _: () = assert!(MAX_FRAME <= *CRC_COPIES.end());
 
+/// Where a frame lies in its record. The ICRC of a long one starts a cache line, and so does the
+/// payload of a full packet.
+#[inline(always)]
+const fn frame_start(len: usize) -> usize {
+    if len < BULK { PREFIX } else { PREFIX + (PREFIX + len - ICRC).wrapping_neg() % ALIGNMENT }
+}
+
+#[inline(always)]
 pub(super) const fn record_len(frame_len: usize) -> usize {
-    (PREFIX + frame_len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+    (frame_start(frame_len) + frame_len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
 }
 
 /// Room for one record, in private memory.
 #[repr(align(64))]
-pub(super) struct Record([u8; MAX_RECORD + ALIGNMENT]);
+pub(super) struct Record([u8; MAX_RECORD]);
 
 impl Record {
     pub(super) fn new() -> Box<Self> {
@@ -46,13 +53,7 @@ impl Record {
 
     #[inline]
     pub(super) fn frame(&mut self, len: usize) -> &mut [u8] {
-        &mut self.0[PREFIX..][..len]
-    }
-
-    /// Room that starts a cache line.
-    #[inline]
-    pub(super) fn lines(&mut self, len: usize) -> &mut [u8] {
-        &mut self.0[..len]
+        &mut self.0[frame_start(len)..][..len]
     }
 }
 
@@ -69,7 +70,7 @@ fn aligned(position: u64) -> u64 {
     position & !(ALIGNMENT as u64 - 1)
 }
 
-/// Whole blocks from the middle of a frame's payload.
+/// Whole blocks of a frame's payload. That is all of it, if it is made of such.
 pub(super) struct Hole {
     /// In the frame.
     pub(super) range: Range<usize>,
@@ -205,9 +206,11 @@ impl Writer {
         }
         let way = self.stores.choose(room);
         let (streams, started) = (way == Way::Streamed, (way == Way::Timed).then(now));
-        let start = (PREFIX + len - payload_len + LEAD_IN).next_multiple_of(ALIGNMENT);
-        let end = start + (PREFIX + len - TRAILER - start) / CRC_BLOCK * CRC_BLOCK;
-        let hole = Hole { range: start - PREFIX..end - PREFIX, offset: offset + start, streams };
+        let (frame, padded) = (frame_start(len), payload_len.next_multiple_of(4));
+        let payload = frame + len - ICRC - padded;
+        let end = (payload + payload_len) & !(ALIGNMENT - 1);
+        let start = end - (end - payload) / CRC_BLOCK * CRC_BLOCK;
+        let hole = Hole { range: start - frame..end - frame, offset: offset + start, streams };
         self.has_streamed |= streams;
         if !build(record.frame(len), hole) {
             memory.end_streams();
@@ -324,7 +327,7 @@ impl Reader {
         }
         self.tail = start.wrapping_add(record_len(len) as u64);
         if len >= BULK && first == record_len(len) && should_copy_with_crc(len) {
-            return Ok(Some(read_and_verify(memory, offset + PREFIX, record, len)));
+            return Ok(Some(read_and_verify(memory, offset, record, len)));
         }
         memory.read(offset, &mut record.0[..first]);
         if first < record_len(len) {
@@ -343,7 +346,8 @@ impl Reader {
         let (start, room) =
             self.ring.locate(self.tail, if is_plain { waiting as usize } else { 0 });
         let records = (0..room / record_len(len)).map(move |nth| start + nth * record_len(len));
-        records.take_while(move |&at| load_prefix(memory, at) == len as u64).map(|at| at + PREFIX)
+        let alike = records.take_while(move |&at| load_prefix(memory, at) == len as u64);
+        alike.map(move |at| at + frame_start(len))
     }
 
     /// Goes past so many of the frames that are [`alike`](Self::alike).
@@ -382,13 +386,14 @@ fn read_and_verify<'a>(
     record: &'a mut Record,
     len: usize,
 ) -> Frame<'a> {
-    const ETHERNET: usize = 14;
-    let start = ETHERNET + (len - ETHERNET) % CRC_BLOCK;
-    // The blocks are stored much quicker at aligned places.
-    let frame = &mut record.0[start.wrapping_neg() % ALIGNMENT..][..len];
+    let (offset, frame) = (offset + frame_start(len), record.frame(len));
+    let start = ETHERNET + (len - ICRC - ETHERNET) % CRC_BLOCK;
     memory.read(offset, &mut frame[..ETHERNET + CRC_BLOCK]);
-    let verdict =
-        check_icrc_while(frame, start, |rest, crc| memory.read_with_crc(offset + start, rest, crc));
+    let verdict = check_icrc_while(frame, start, |rest, crc| {
+        let (blocks, icrc) = rest.split_at_mut(rest.len() - ICRC);
+        memory.read(offset + len - ICRC, icrc);
+        crc32(memory.read_with_crc(offset + start, blocks, crc), icrc)
+    });
     if verdict.is_none() {
         memory.read(offset, frame);
     }
@@ -540,7 +545,8 @@ mod tests {
                 if is_damaged {
                     let place = frame.len() - 1 - rig.random.usize(..len);
                     frame[place] ^= 1 << rig.random.u8(..8);
-                    let offset = RING.locate(start + (PREFIX + place) as u64, 1).0;
+                    let offset =
+                        RING.locate(start + (frame_start(frame.len()) + place) as u64, 1).0;
                     rig.memory.write(offset, &frame[place..][..1]);
                 }
                 rig.reader.look(&rig.memory);

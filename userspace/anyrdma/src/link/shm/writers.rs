@@ -1,19 +1,20 @@
 //! The sending half of the link: a ring to each peer, and which of them are full or unannounced.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::{Fault, Memory};
-use anyrdma_protocol::wire::ChunksMut;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::{ChunksMut, restamp};
 
 use super::attention::Attention;
 use super::layout::{Ring, SEATS, Seat};
-use super::ring::{BULK, Hole, Record, Writer};
+use super::ring::{BULK, Hole, ICRC, Record, Writer};
 use super::{Member, SOURCE_PORT};
 use crate::capture::Capture;
 use crate::link::{Egress, Outline, Packet};
-use crate::memory::{HostMemory, SharedMemory, should_copy_with_crc};
+use crate::memory::{HostMemory, SharedMemory, is_made_of_crc_blocks, should_copy_with_crc};
 
 /// A reader that frees nothing for this long is stopped or dead. What is sent to it is then lost.
 const STALL_TIMEOUT: Duration = Duration::from_millis(100);
@@ -144,6 +145,47 @@ impl Writing<'_> {
                 },
             )
         })
+    }
+
+    /// See [`Link::extend`](crate::link::Link::extend). The packets share their outer headers.
+    #[inline(never)]
+    pub(super) fn extend(
+        &mut self,
+        envelope: &Envelope,
+        packet: &mut impl Packet,
+        count: u32,
+    ) -> u32 {
+        let Outline { slot, traffic_class, frame_len, .. } = packet.outline(envelope);
+        let (len, marking) =
+            (packet.payload().len(), Marking { source_port: SOURCE_PORT, traffic_class });
+        if count == 0 || len < BULK || !is_made_of_crc_blocks(len) {
+            return 0;
+        }
+        let frame = self.writers.record.frame(frame_len);
+        let Ok(()) = packet
+            .outgoing(envelope)
+            .emit_with_crc(frame, marking, |_, crc| Ok::<_, Infallible>(crc));
+        for sent in 0..count {
+            let Some(address) = packet.payload().host_address() else { return sent };
+            let build =
+                |memory: &SharedMemory, frame: &mut [u8], Hole { range, offset, streams }| {
+                    let crc = restamp(&mut frame[..range.start], packet.header());
+                    let icrc = memory.write_with_crc(offset, (address, len), crc, streams);
+                    icrc.map(|icrc| frame[range.end..][..ICRC].copy_from_slice(&icrc.to_le_bytes()))
+                        .is_ok()
+                };
+            let is_sent = self.writers.has_room_for(slot)
+                && self.push_by(slot, frame_len, |writer, memory, record| {
+                    writer.push_around(memory, record, (frame_len, len), |frame, hole| {
+                        build(memory, frame, hole)
+                    })
+                });
+            if !is_sent {
+                return sent;
+            }
+            packet.advance();
+        }
+        count
     }
 
     /// Has `push` add a frame of `len` bytes, or counts why not. Returns false if that does.

@@ -13,7 +13,6 @@ use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
 use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::roce::Transmit;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::{self, Mtu};
 use anyrdma_protocol::wire::ub;
@@ -202,13 +201,9 @@ impl Link for UdpLink {
         self.transmitter.stage(envelope, packet, capture)
     }
 
-    fn extend(
-        &mut self,
-        envelope: &Envelope,
-        packet: Transmit<'_>,
-        count: u32,
-    ) -> Result<u32, Fault> {
-        self.transmitter.extend(envelope, packet, count)
+    fn extend(&mut self, envelope: &Envelope, packet: &mut impl Packet, count: u32) -> u32 {
+        let Some(&packet) = packet.as_roce() else { return 0 };
+        self.transmitter.extend(envelope, packet, count).unwrap_or(0)
     }
 
     fn flush(&mut self, now: Instant) -> bool {

@@ -1,5 +1,6 @@
 //! Reads a socket, and turns each segment back into the frame that it came in.
 
+use anyrdma_protocol::roce::IncomingRun;
 use anyrdma_protocol::wire::Reframer;
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use anyrdma_protocol::wire::roce::{PORT, Run};
@@ -60,8 +61,19 @@ impl Receiver {
                 let run = id
                     .filter(|_| self.port == PORT && !rest.is_empty())
                     .and_then(|id| Run::after(&envelope, source_port, id, &done[start..]));
-                let taken =
-                    run.map_or(0, |run| inlet.run(run, headers.traffic_class, run.payloads(rest)));
+                let taken = run.map_or(0, |run| {
+                    let ((source, to), traffic_class) =
+                        (envelope.addresses(), marking.traffic_class);
+                    inlet.run(
+                        to,
+                        IncomingRun {
+                            bth: run.bth,
+                            source,
+                            traffic_class,
+                            payloads: run.payloads(rest),
+                        },
+                    )
+                });
                 next_id = id.unwrap_or(next_id).wrapping_add(1 + taken as u16);
                 start = end + taken as usize * headers.segment;
             }

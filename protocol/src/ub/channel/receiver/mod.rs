@@ -1,5 +1,7 @@
 //! A channel's receiving side: placing what is early, handing packets up in order, and acknowledging.
 
+mod run;
+
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
