@@ -240,3 +240,17 @@ fn programs_under_run_share_one_port_and_show_in_top() {
     Process::run(&mut anyrdma(&pair.a, "perf serve --metrics 9792"))
         .assert_failed(2, &["cannot serve metrics", "--metrics"]);
 }
+
+#[test]
+fn an_endpoint_answers_an_asker_outside_its_pid_namespace() {
+    let pair = pair();
+    let _asker = open_as(&pair.a, "link=udp metrics=9791");
+    let mut unshare = pair.a.namespace.command("unshare");
+    unshare.args(["--pid", "--fork", "--kill-child"]).arg(built("anyrdma"));
+    let mut contained = Process::spawn(unshare.args(["perf", "serve", "--link", "udp"]));
+    contained.wait_for("waiting for a client");
+    let metrics = scrape(&pair.a).unwrap_or_default();
+    // Before anything can fail, since `unshare` ignores SIGTERM.
+    contained.signal(Signal::KILL);
+    assert_eq!(samples(&metrics, "connections", "").count(), 2, "{metrics}");
+}

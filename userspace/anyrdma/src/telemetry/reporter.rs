@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyrdma_protocol::meter::{Extent, Metered};
 use anyrdma_protocol::roce::RouteId;
-use rustix::net::{AddressFamily, SocketAddrUnix, sockopt};
+use rustix::net::{AddressFamily, SocketAddrUnix};
+use rustix::process::geteuid;
 
 use super::stream::Listener;
 use super::{Connection, Path, Status, prometheus};
@@ -68,8 +69,7 @@ impl Reporter {
 
     fn serve(&self, listener: &Listener, stop: &Flag) {
         while let Some(mut stream) = listener.accept(stop, PATIENCE) {
-            let user = sockopt::socket_peercred(&stream).map(|asker| asker.uid);
-            if user.is_ok_and(|user| user.is_root() || user == rustix::process::geteuid()) {
+            if stream.peer().is_some_and(|(user, _)| user == 0 || user == geteuid().as_raw()) {
                 // The asker may have gone.
                 let _ = stream.write_all(&serde_json::to_vec(&self.status()).unwrap_or_default());
             }

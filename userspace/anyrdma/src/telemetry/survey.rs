@@ -8,7 +8,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::net::sockopt;
 use rustix::process::geteuid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -64,7 +63,7 @@ pub fn survey_host() -> Result<Survey> {
 
 /// Those of this user in the calling thread's network namespace.
 pub(super) fn neighbours(stop: &Flag) -> Vec<Status> {
-    ask_all(&sockets_of(Path::new(OURS)), stop, |user| user == geteuid())
+    ask_all(&sockets_of(Path::new(OURS)), stop, |user| user == geteuid().as_raw())
 }
 
 fn namespace_of(task: &Path) -> io::Result<u64> {
@@ -90,26 +89,16 @@ fn sockets_of(task: &Path) -> BTreeSet<String> {
     names.filter(|name| name.starts_with(PREFIX)).take(MAX_ENDPOINTS).map(str::to_owned).collect()
 }
 
-fn ask_all(
-    names: &BTreeSet<String>,
-    stop: &Flag,
-    trusts: impl Fn(rustix::process::Uid) -> bool,
-) -> Vec<Status> {
+fn ask_all(names: &BTreeSet<String>, stop: &Flag, trusts: impl Fn(u32) -> bool) -> Vec<Status> {
     let read = |mut stream: Stream<'_>| {
-        let owner = sockopt::socket_peercred(&stream).ok();
-        if owner.is_some_and(|owner| !trusts(owner.uid)) {
-            return None;
-        }
+        let (_, pid) = stream.peer().filter(|&(user, _)| trusts(user))?;
         // Waiting for a stopped one may have used up the time in which this one would send the rest.
         stream.deadline = stream.deadline.max(Instant::now() + PATIENCE / 10);
         let mut bytes = Vec::new();
         stream.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
         let status: Status = serde_json::from_slice(&bytes).ok()?;
         // The kernel gives its number as our PID namespace has it.
-        Some(Status {
-            pid: owner.map_or(status.pid, |owner| owner.pid.as_raw_pid() as u32),
-            ..status
-        })
+        Some(Status { pid: pid.unwrap_or(status.pid), ..status })
     };
     // All are asked before any is waited for.
     let streams =
