@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyrdma::{Mtu, Request};
+use anyrdma::{Mtu, Request, Service};
 use anyrdma_netns_tests::*;
 
 use crate::{LINKS, name, open_as, transfer, under_traffic};
@@ -112,4 +112,26 @@ fn a_new_address_and_a_new_mtu_hold_for_new_connections() {
         assert_eq!(far.counters().link.xdp_redirected > 90, name(link) == "xdp");
         assert!(End::new(&far, |_| {}).qp.bind(pair.b.ipv4).is_err());
     }
+}
+
+#[test]
+fn a_queue_pair_made_while_the_mtu_was_low_takes_the_path_mtu_that_is_agreed() {
+    let pair = pair_with(|wiring| wiring.mtu = 3000);
+    let [near, far] = [&pair.a, &pair.b].map(|host| open_as(host, "link=udp"));
+    let set_mtu = |mtu: u32, path_mtu: u32| {
+        ip(&pair.a.namespace, &format!("link set eth0 mtu {mtu}"));
+        eventually("it has followed", || near.mtu().bytes() == path_mtu);
+    };
+    set_mtu(1500, 1024);
+    let [mut client, mut server] = [&near, &far].map(|endpoint| End::new(endpoint, |_| {}));
+    set_mtu(3000, 2048);
+    let listener = far.listen((pair.b.ipv4, 0).into(), Service::Rc).unwrap();
+    let _connections = std::thread::scope(|scope| {
+        let accepted = scope.spawn(|| {
+            let request = listener.next(PATIENCE).unwrap().unwrap();
+            request.accept(&mut server.qp, b"").unwrap()
+        });
+        [near.connect(&mut client.qp, listener.address(), b"").unwrap(), accepted.join().unwrap()]
+    });
+    transfer(&(client, server), 100_000);
 }

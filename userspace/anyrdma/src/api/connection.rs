@@ -45,12 +45,12 @@ impl Endpoint {
             cm::any_port()?,
         );
         let addresses = Addresses { space: space_of(qp.options.service), client, server };
-        let (sink, events) = channel();
-        let path = path_of(&qp.options, self.mtu());
+        let ((sink, events), mtu) = (channel(), self.mtu());
+        let path = path_of(&qp.options, mtu);
         let id = cm::Connection::request(self, hosts, addresses, (path, qp.offer()), data, sink)?;
         let (data, destination) = match events.recv() {
             Ok(Event::Reply(offer, data)) => {
-                qp.take_offer(hosts, self.mtu(), &offer)?;
+                qp.take_offer(hosts, mtu, &offer)?;
                 id.establish()?;
                 (data, None)
             }

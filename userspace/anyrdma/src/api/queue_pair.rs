@@ -197,6 +197,8 @@ impl QueuePair {
         offer: &Offer,
     ) -> Result<()> {
         self.bind(hosts.0)?;
+        // The peer will use this, even if the interface's MTU was lower when we were made.
+        self.address.mtu = self.address.mtu.max(mtu);
         let max_reads = offer.responder_resources;
         let theirs =
             QpAddress { ip: hosts.1, qpn: offer.qpn, psn: self.address.psn, mtu, max_reads };
