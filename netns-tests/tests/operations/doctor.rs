@@ -245,3 +245,11 @@ fn it_finds_nothing_wrong_with_any_profile_that_we_ship_but_what_the_veth_lacks(
         &["eth0 is down => ip link set eth0 up"],
     );
 }
+
+#[test]
+fn an_ipv4_peer_in_the_form_of_ipv6_is_reached_by_its_ipv4_route() {
+    let (pair, _router, _server) = routed();
+    ip(&pair.a.namespace, "-6 route del default");
+    let arguments = format!("doctor ::ffff:{}", pair.b.ipv4);
+    assert_names(&complaints(&mut anyrdma(&pair.a, &arguments)), 0, &[]);
+}

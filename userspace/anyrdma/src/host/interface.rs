@@ -45,7 +45,8 @@ impl Interface {
         config: &Config,
         peer: Option<IpAddr>,
     ) -> Result<Self> {
-        let name = config.iface.as_deref();
+        // A dual-stack socket gives IPv4 addresses in IPv6's form, which no route matches.
+        let (name, peer) = (config.iface.as_deref(), peer.map(|ip| ip.to_canonical()));
         if config.named_memory().is_none() {
             return Self::select(netlink, name, peer, &config.address);
         }
