@@ -81,6 +81,7 @@ impl Config {
         let word = value.trim().to_lowercase();
         let is_auto = word == "auto";
         let invalid = |expected: &str| format!("{key} must be {expected}, not {value:?}");
+        let flag = || text::flag(value).ok_or_else(|| invalid("true or false"));
         match key {
             "iface" => self.iface = Some(value.trim().to_owned()),
             "rails" => self.rails = lists::rails(value)?,
@@ -88,9 +89,7 @@ impl Config {
             "allow" => self.allow = AllowList::parse(lists::words(&word))?,
             "cpus" => self.cpus = lists::cpus(&word)?,
             "threads" => self.threads = threads(word.parse().ok())?,
-            "busy_poll" => {
-                self.busy_poll = text::flag(value).ok_or_else(|| invalid("true or false"))?
-            }
+            "busy_poll" => self.busy_poll = flag()?,
             "metrics" if text::flag(value) == Some(false) => self.metrics = None,
             "metrics" => {
                 let on_loopback = word.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
@@ -105,9 +104,7 @@ impl Config {
             "capture" => self.capture = Some(value.into()),
             "shm_path" if word.is_empty() => return Err(invalid("the path of a file or a device")),
             "shm_path" => self.shm_path = (!is_auto).then(|| value.trim().into()),
-            "shm_poll" => {
-                self.shm_poll = text::flag(value).ok_or_else(|| invalid("true or false"))?
-            }
+            "shm_poll" => self.shm_poll = flag()?,
             "link" => {
                 self.link = match word.as_str() {
                     "auto" => LinkChoice::Auto,
@@ -177,11 +174,9 @@ impl Config {
                 self.ub_timeout =
                     time.ok_or_else(|| invalid("a time from 1us to 60s, with its unit"))?;
             }
-            "pace" => self.pace = text::flag(value).ok_or_else(|| invalid("true or false"))?,
-            "spin" => self.spin = text::flag(value).ok_or_else(|| invalid("true or false"))?,
-            "extension" => {
-                self.extension = text::flag(value).ok_or_else(|| invalid("true or false"))?
-            }
+            "pace" => self.pace = flag()?,
+            "spin" => self.spin = flag()?,
+            "extension" => self.extension = flag()?,
             "rate" if is_auto => self.rate = None,
             "rate" => self.rate = Some(text::rate(value).ok_or_else(|| invalid(text::RATE))?),
             "rtt" => {
