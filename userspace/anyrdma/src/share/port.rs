@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyrdma_protocol::wire::UB_PORT;
 use anyrdma_protocol::wire::roce::PORT;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use super::Slot;
@@ -20,7 +20,7 @@ use super::name::{self, Letter, Mailbox, Name};
 use crate::fork::{self, Private};
 use crate::link::shm;
 use crate::link::udp::{Socket, set_option};
-use crate::{Error, Result};
+use crate::{Error, Result, helper};
 
 /// How long members get to answer, and how long a port without any gets to close.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -79,8 +79,7 @@ impl Port {
                 return Err(Error::Port("is taken by another program, or by the kernel's Soft-RoCE (see: ss -uap sport = 4791); stop that, or use another network namespace".to_owned()));
             }
             // Without the turn, so that others get theirs. An answer ends the wait early.
-            let pause = Timespec::try_from(PAUSE).unwrap_or_default();
-            let _ = poll(&mut [PollFd::new(&asker, PollFlags::IN)], Some(&pause));
+            helper::wait(&mut [PollFd::new(&asker, PollFlags::IN)], Some(PAUSE));
         }
     }
 
