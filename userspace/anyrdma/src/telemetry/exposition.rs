@@ -64,11 +64,7 @@ fn labels_of(key: &Key) -> String {
 
 impl Recorder for Page {
     fn describe_counter(&self, name: KeyName, _: Option<Unit>, help: SharedString) {
-        let mut family = self.family(name);
-        // A counter that both protocols have keeps the first one's description.
-        if family.help.is_empty() {
-            family.help = help;
-        }
+        self.family(name).help = help;
     }
 
     fn describe_gauge(&self, name: KeyName, unit: Option<Unit>, help: SharedString) {
