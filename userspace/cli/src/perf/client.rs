@@ -97,7 +97,7 @@ impl<'a, C: Connection> Client<'a, C> {
         let (server_retransmits, received) =
             self.ask(&Message::Finish { messages: self.messages })?;
         let counters = counted(&before, &endpoint.counters());
-        let messages = if plan.may_lose() { received } else { self.messages };
+        let messages = if plan.may_lose() { received.min(self.messages) } else { self.messages };
         let seconds = self.busy.as_secs_f64();
         let bytes = messages * u64::from(plan.size);
         let micros = |quantile| histograms::micros(&self.round_trips, quantile);
