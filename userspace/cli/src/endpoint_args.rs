@@ -113,6 +113,11 @@ impl EndpointArgs {
         self.config.as_deref()
     }
 
+    /// Whether `--capture` or `--config` was given. [`given`](Self::given) has neither.
+    pub(crate) fn names_a_file(&self) -> bool {
+        self.capture.is_some() || self.config.is_some()
+    }
+
     /// The settings that were given as text.
     pub(crate) fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let flags = [

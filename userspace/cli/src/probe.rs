@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use anyrdma::Config;
 use anyrdma_lab::probe::{Confidence, Probe, ProbeOptions, Progress, Standing};
 use anyrdma_lab::{Choices, Hosts, Plugins, Scenario};
@@ -57,6 +57,12 @@ fn time(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    if args.simulate.is_some() && args.endpoint.names_a_file() {
+        bail!(Usage(
+            "--capture and --config are for real packets; leave them out, or use --hosts"
+                .to_owned()
+        ));
+    }
     let mut options = ProbeOptions::default();
     (options.window, options.seed, options.wait) =
         (args.window, args.seed, args.wait.unwrap_or(options.wait));

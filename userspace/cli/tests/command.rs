@@ -207,6 +207,8 @@ fn bad_usage_or_settings_exit_with_2_and_name_the_fix() {
         ("perf write 127.0.0.1 --protocol ub --mode uno", "has only send"),
         ("perf send 127.0.0.1 --protocol ub --mode uno --fence", "has no --order"),
         ("perf send 127.0.0.1 --ub-channels 17", "from 1 to 16"),
+        ("probe --simulate FILE --config FILE", "are for real packets"),
+        ("probe --simulate FILE --capture FILE", "are for real packets"),
         ("decode /no/such/file", "could not open /no/such/file"),
     ] {
         let outcome = run(&format!("{arguments} --json"), &[], b"");
