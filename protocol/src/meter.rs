@@ -61,6 +61,37 @@ pub trait Totals: Copy + Default {
     fn add_change(&mut self, before: &Self, after: &Self);
 }
 
+/// Defines a struct of documented `u64` counters that can be listed by name.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! counters {
+    ($(#[$meta:meta])* pub struct $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[doc = $doc])* pub $field: u64,)*
+        }
+
+        impl $crate::meter::Totals for $name {
+            fn add_change(&mut self, before: &Self, after: &Self) {
+                $(self.$field += after.$field - before.$field;)*
+            }
+        }
+
+        impl $name {
+            /// Each counter's name, and what it counts.
+            pub const MEANINGS: &[(&str, &str)] =
+                &[$((stringify!($field), concat!($($doc),*).trim_ascii())),*];
+
+            /// Each counter's name and value.
+            pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+                [$((stringify!($field), self.$field)),*].into_iter()
+            }
+        }
+    };
+}
+
 /// Divides a device's counters among its connections, by whose turn it was when they moved. So the
 /// code that counts knows nothing of it, and a run of packets for one connection costs nothing.
 #[derive(Debug, Default)]

@@ -1,37 +1,6 @@
 //! What a device counts. Names are those of RDMA NICs, where one exists.
 
-/// Defines a struct of documented `u64` counters that can be listed by name.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! counters {
-    ($(#[$meta:meta])* pub struct $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub struct $name {
-            $($(#[doc = $doc])* pub $field: u64,)*
-        }
-
-        impl $crate::meter::Totals for $name {
-            fn add_change(&mut self, before: &Self, after: &Self) {
-                $(self.$field += after.$field - before.$field;)*
-            }
-        }
-
-        impl $name {
-            /// Each counter's name, and what it counts.
-            pub const MEANINGS: &[(&str, &str)] =
-                &[$((stringify!($field), concat!($($doc),*).trim_ascii())),*];
-
-            /// Each counter's name and value.
-            pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-                [$((stringify!($field), self.$field)),*].into_iter()
-            }
-        }
-    };
-}
-
-counters! {
+crate::counters! {
     /// Totals over all queue pairs of a device, since it was created.
     pub struct Counters {
         /// Packets handed to the link.
