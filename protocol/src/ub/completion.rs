@@ -112,7 +112,7 @@ impl fmt::Display for Status {
             }
             Self::PeerRestarted => "the peer has restarted; import its new jetties and segments",
             Self::AlgorithmMismatch => "one end cannot serve the other's congestion algorithm; check that both have it and the extension, and for caqm, the xdp link and one tag_type",
-Self::NoChannel => "one end has too many channels, or is flooded with requests for them; try again later",
+            Self::NoChannel => "one end has too many channels, or is flooded with requests for them; try again later",
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Setting channels up, on first use: a request, its acceptance, and the first data packet.
 //!
-//! No message ends a channel. Each end stops using a silent one well before the other forgets it.
+//! No message releases a channel. Each end stops using a silent one well before the other forgets it.
 
 use std::net::IpAddr;
 use std::time::Duration;
