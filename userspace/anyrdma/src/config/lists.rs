@@ -6,7 +6,7 @@ use crate::host::is_link_local;
 use crate::link::MAX_RAILS;
 
 /// The settings that a file may write as arrays.
-pub(super) const KEYS: [&str; 4] = ["allow", "rails", "cpus", "address"];
+pub(super) const KEYS: [&str; 5] = ["allow", "rails", "cpus", "address", "gids"];
 const MAX_CPU: u16 = 1023;
 
 pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {

@@ -302,6 +302,10 @@ mod tests {
             assert_eq!((cpus, rails.join(" ")), (vec![2, 4, 5], "eth1 Eth2".to_owned()));
             assert_eq!(allow, AllowList::parse(["10.0.0.0/8", "::1"].into_iter()).unwrap());
         }
+        for text in ["gids = ['link-local', 'IPv4']", "gids = 'link-local, ipv4'", "gids = ['rxe']"]
+        {
+            assert_eq!(load(text.as_bytes()).unwrap().gids, GidLayout::parse("rxe").unwrap());
+        }
         let port = load(b"metrics = 9791").unwrap().metrics;
         assert_eq!(port, "127.0.0.1:9791".parse().ok());
     }
