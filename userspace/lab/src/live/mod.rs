@@ -261,7 +261,7 @@ impl Session<'_> {
         let (Outcome { mut seen, mut real, overflows }, busiest) =
             outcomes.swap_remove(0).expect("rank 0 gets the outcome");
         let mut tally = switch.conclude(&mut seen)?;
-        tally.overflows += overflows;
+        tally.overflows = tally.overflows.saturating_add(overflows);
         real.invalid_because = pace::complaint(&tally, busiest).map(|symptom| {
             let better = scale.saturating_mul(2).max(pace::scale_for(setup));
             format!(

@@ -16,6 +16,7 @@ use crate::pattern;
 use crate::results::figures::{Seen, micros};
 use crate::results::trace::Cadence;
 use crate::results::{Real, Series, Trace};
+use crate::workload::Flow;
 
 /// The round trips in which the ends of a new connection finish agreeing on the extension.
 const SETTLING: u32 = 16;
@@ -142,7 +143,9 @@ impl Job<'_> {
             series
         }));
         seen.ends = (0..flows.len()).map(|index| ends.get(&index).copied()).collect();
-        seen.delivered = delivered.iter().map(Series::total).collect();
+        // These are summed, and another rank may claim anything.
+        let bounded = |(series, flow): (&Series, &Flow)| series.total().min(flow.total_bytes());
+        seen.delivered = delivered.iter().zip(flows).map(bounded).collect();
         seen.shares = ends.values().min().map_or(Vec::new(), |&first| {
             delivered.iter().map(|series| series.at(micros(first))).collect()
         });
@@ -181,7 +184,7 @@ impl Job<'_> {
             |part: fn(&Report) -> u64| reports.iter().map(part).fold(0, u64::saturating_add);
         let (figures, mtu) = (&mut seen.figures, self.setup.endpoint.mtu.bytes());
         let packets = flows.iter().zip(&seen.delivered).map(|(flow, &bytes)| {
-            let (bytes, message) = (bytes.min(flow.total_bytes()), u64::from(flow.bytes));
+            let message = u64::from(flow.bytes);
             bytes / message * message.div_ceil(mtu.into()) + (bytes % message).div_ceil(mtu.into())
         });
         (figures.seed, figures.data_packets, figures.retransmits) =

@@ -98,7 +98,7 @@ pub(super) fn ecn_or_pfc(signs: &Signs<'_>) -> Evidence {
             row.supported(Confidence::Medium, marked, text)
         }
         0.2.. => row.supported(Confidence::Low, marked, text),
-        _ if alone.marked + loaded.marked == 0 => row.countered(
+        _ if alone.marked == 0 && loaded.marked == 0 => row.countered(
             "No packet was marked. But only those of an algorithm that uses ECN can be, as with --cc dcqcn.",
         ),
         _ => row.countered(text),
@@ -117,7 +117,7 @@ pub(super) fn ecn_or_pfc(signs: &Signs<'_>) -> Evidence {
             percent(share)
         );
         // Pauses spread to bystanders, and lose nothing.
-        if share < 0.4 * usual && Tally::of(many).lost + bystander.sample.lost == 0 {
+        if share < 0.4 * usual && Tally::of(many).lost == 0 && bystander.sample.lost == 0 {
             row.supported(
                 Confidence::Medium,
                 [pair.0, pair.1],
