@@ -4,7 +4,7 @@
 
 pub(crate) mod frame;
 mod network;
-pub(crate) mod pace;
+mod pace;
 mod standing;
 mod switch;
 pub(crate) mod wire;
@@ -17,13 +17,12 @@ use std::time::{Duration, Instant};
 use anyrdma::{Config, Endpoint, LinkChoice};
 use anyrdma_protocol::congestion::Needs;
 
-use crate::real::{self, Failure, Group, Job, MAX_BYTES, MAX_RUN, Moment, Outcome};
+use crate::real::{self, Failure, Group, Job, Load, MAX_BYTES, MAX_RUN, Moment, Outcome};
 use crate::results::figures::horizon;
 use crate::results::trace::Cadence;
 use crate::scenario::Setup;
 use crate::{Mode, Pair, Results, Run, Scenario, Wiring, fabric, workload};
 use network::Network;
-use pace::Load;
 pub use standing::{Lab, Standing};
 pub use switch::Tally;
 use switch::{Capture, Switch};

@@ -9,8 +9,7 @@ use anyrdma::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
-use crate::live::pace::Load;
+use super::{Failure, Load};
 use crate::probe::{Activity, Host, MAX_DEPTH, MAX_MESSAGE, MAX_SENDERS, PORTS, Sample, Transfer};
 
 /// An empty poll gives way to sleep after this long.

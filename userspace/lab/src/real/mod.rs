@@ -5,6 +5,7 @@ mod driver;
 mod field;
 mod group;
 pub(crate) mod hosts;
+mod load;
 mod rank;
 mod sampler;
 mod station;
@@ -21,6 +22,7 @@ use crate::scenario::{Protocol, Setup};
 use crate::workload::{Flow, Kind};
 pub(crate) use group::Group;
 pub use hosts::Hosts;
+pub(crate) use load::Load;
 pub(crate) use rank::{Moment, Outcome};
 
 /// The longest that one run may take.
