@@ -136,7 +136,9 @@ H.SETUP = header("Channel set-up", {
     8, { "setup.dst_tpn", 24, "Destination TPN" }, 8, { "setup.echo_psn", 24, "Echo PSN" } })
 H.TERMS = header("Channel parameters", {
     8, { "setup.first_psn", 24, "First PSN" }, { "setup.mtu", 16, "MTU" }, { "setup.window", 16, "Window" },
-    { "setup.member", 8, "Member" }, 22, { "setup.reorders", 1, "Reorders" }, { "setup.selective", 1, "Selective" },
+    { "setup.member", 8, "Member" }, { "setup.tag_type", 16, "Tag EtherType" },
+    4, { "setup.tags", 1, "Sends tags" }, { "setup.has_offer", 1, "Extension offered" },
+    { "setup.reorders", 1, "Reorders" }, { "setup.selective", 1, "Selective" },
     { "setup.patience", 32, "Patience (ms)" }, { "setup.hold", 32, "Hold (ms)" } })
 ub.fields = F
 
