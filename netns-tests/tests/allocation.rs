@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use anyrdma::{Access, Completion, LinkChoice, Request, ub};
 use anyrdma_netns_tests::{End, PATIENCE, Switch, connect, open_with, pair_for};
@@ -36,8 +37,9 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 fn drain(end: &End, mut count: usize) {
-    let mut batch = [Completion::default(); 8];
+    let (mut batch, start) = ([Completion::default(); 8], Instant::now());
     while count > 0 {
+        assert!(start.elapsed() < PATIENCE, "{count} completions never came");
         let finished = end.completions.poll(&mut batch).unwrap();
         finished.iter().for_each(|done| end.completions.check(done).unwrap());
         count -= finished.len();

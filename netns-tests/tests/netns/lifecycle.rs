@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::Instant;
 
 use anyrdma::Request;
 use anyrdma_lab::{Host, Pair};
@@ -109,6 +110,7 @@ fn a_process_that_exits_on_its_last_completion_has_acknowledged_it() {
     let pair = pair();
     let endpoint = open(&pair.a);
     let listener = pair.a.namespace.run(|| TcpListener::bind((pair.a.ipv4, 0))).unwrap().unwrap();
+    listener.set_nonblocking(true).unwrap();
     for _ in 0..20 {
         let peer = Process::spawn(
             pair.b
@@ -118,7 +120,12 @@ fn a_process_that_exits_on_its_last_completion_has_acknowledged_it() {
         );
         let mut end = End::new(&endpoint, |_| {});
         end.qp.receive(0, &end.region(&[0; 5])).unwrap();
-        end.qp.handshake(&listener.accept().unwrap().0).unwrap();
+        let mut accepted = None;
+        eventually("the peer connects", || {
+            accepted = listener.accept().ok();
+            accepted.is_some()
+        });
+        end.qp.handshake(&accepted.unwrap().0).unwrap();
         end.wait();
         end.qp.post(Request::send(b"goodbye").id(1)).unwrap();
         assert_eq!(end.wait().id, 1);
@@ -140,7 +147,11 @@ fn a_queue_pair_dropped_on_its_last_completion_has_acknowledged_it() {
         assert!(is_waiting());
         a.qp.post(Request::read(&copy, original.remote()).unsignalled()).unwrap();
         a.qp.post(Request::send(b"goodbye")).unwrap();
-        while is_waiting() {}
+        // It spins, since a pause would let the background thread send the ACK.
+        let start = Instant::now();
+        while is_waiting() {
+            assert!(start.elapsed() < PATIENCE, "the SEND never came");
+        }
         drop(b);
         a.wait();
     }

@@ -9,7 +9,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyrdma_lab::Pair;
-use anyrdma_netns_tests::{Finished, Process, anyrdma, built, eventually, pair, random_bytes};
+use anyrdma_netns_tests::{
+    Finished, PATIENCE, Process, anyrdma, built, eventually, pair, random_bytes,
+};
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -137,7 +139,9 @@ fn a_file_over_four_gibibytes_is_exact_and_takes_little_memory() {
         file.write_all_at(&random_bytes(70_001, offset), offset).unwrap();
     }
     let (client, mut peak) = (Process::spawn(&mut hosts.client(&source, "large", "")), 0);
+    let start = Instant::now();
     while let Some(now) = peak_kib(&client) {
+        assert!(start.elapsed() < 5 * PATIENCE, "the copy does not end");
         peak = now;
         std::thread::sleep(Duration::from_millis(20));
     }
