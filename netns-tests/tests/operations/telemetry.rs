@@ -1,7 +1,7 @@
 //! Prometheus and `anyrdma top`, against promtool and a capture.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
@@ -12,14 +12,15 @@ use rustix::process::Signal;
 
 use crate::{open_as, transfer, under_traffic};
 
+/// `None` if nothing listens there, and else all that came until the server hung up.
 fn request(host: &Host, address: &str, request: &[u8]) -> Option<String> {
     let ask = || {
         let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
-        stream
-            .write_all(request)
-            .and_then(|()| stream.read_to_string(&mut answer))
-            .ok()
-            .map(|_| answer)
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let outcome = stream.write_all(request).and_then(|()| stream.read_to_string(&mut answer));
+        let has_timed_out = outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        assert!(!has_timed_out, "the server does not hang up, after {answer:?}");
+        Some(answer)
     };
     host.namespace.run(ask).unwrap()
 }
@@ -84,12 +85,13 @@ fn promtool_accepts_the_metrics_of_both_protocols() {
         "only on loopback"
     );
     for (nonsense, status) in [
-        (&b"GET / HTTP/1.0\r\n\r\n"[..], "404"),
-        (b"\r\n", "400"),
-        (b"", ""),
-        (&[0xFF; 40_000], ""),
+        (&b"GET / HTTP/1.0\r\n\r\n"[..], Some("HTTP/1.1 404 Not Found")),
+        (b"\r\n", Some("HTTP/1.1 400 Bad Request")),
+        // Silence, and what is no text, are hung up on without an answer.
+        (b"", None),
+        (&[0xFF; 40_000], None),
     ] {
-        assert!(request(&pair.a, "127.0.0.1:9791", nonsense).unwrap_or_default().contains(status));
+        assert_eq!(request(&pair.a, "127.0.0.1:9791", nonsense).unwrap().lines().next(), status);
     }
     assert!(scrape(&pair.a).is_some());
 }
