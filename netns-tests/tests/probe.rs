@@ -77,6 +77,7 @@ fn a_healthy_fabric_is_blamed_for_nothing() {
 }
 
 #[test]
+#[ignore = "for make test-long"]
 fn a_slow_host_ranks_first() {
     let found = Lab::up("slow-host").probe();
     assert_ranks_first(&found, "bad_host");
@@ -103,16 +104,19 @@ fn a_lossy_path_ranks_first_and_the_page_renders() {
 }
 
 #[test]
+#[ignore = "for make test-long"]
 fn an_mtu_black_hole_ranks_first() {
     assert_ranks_first(&Lab::up("black-hole").probe(), "mtu");
 }
 
 #[test]
+#[ignore = "for make test-long"]
 fn an_oversubscribed_tier_ranks_first() {
     assert_ranks_first(&Lab::up("oversubscribed").probe(), "oversubscription");
 }
 
 #[test]
+#[ignore = "for make test-long"]
 fn a_passing_stall_ranks_first_and_its_pair_is_only_weakened() {
     let found = Lab::up("stall").probe();
     assert_ranks_first(&found, "stall");
