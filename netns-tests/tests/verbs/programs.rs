@@ -20,12 +20,12 @@ fn the_examples_pass(launcher: &Launcher) {
     }
 }
 
-in_each_setting!(perftest_passes_with_its_defaults);
+in_each_setting!(heavy perftest_passes_with_its_defaults);
 fn perftest_passes_with_its_defaults(launcher: &Launcher) {
     measure(launcher, Program::perftests(""));
 }
 
-in_each_setting!(perftest_passes_with_each_option);
+in_each_setting!(heavy perftest_passes_with_each_option);
 fn perftest_passes_with_each_option(launcher: &Launcher) {
     let one_each = OPTIONS
         .iter()

@@ -31,7 +31,7 @@ fn the_suite_passes_on_shm() {
     the_suite_passes(&Launcher::new(Setting::Shm));
 }
 
-in_each_setting!(the_suite_passes);
+in_each_setting!(heavy the_suite_passes);
 fn the_suite_passes(launcher: &Launcher) {
     let unpack =
         "cp -r /usr/share/doc/rdma-core/tests . && gunzip tests/*.gz && chmod -R a+rX tests";

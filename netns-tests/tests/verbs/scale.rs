@@ -2,7 +2,7 @@
 
 use anyrdma_netns_tests::*;
 
-in_each_setting!(four_perftest_pairs_share_one_queue);
+in_each_setting!(heavy four_perftest_pairs_share_one_queue);
 fn four_perftest_pairs_share_one_queue(launcher: &Launcher) {
     let pair = pair();
     let commands = [
@@ -22,7 +22,7 @@ fn four_perftest_pairs_share_one_queue(launcher: &Launcher) {
     ends.into_iter().for_each(|end| assert!(end.success().contains(" 65536 ")));
 }
 
-in_each_setting!(two_thousand_connections_need_few_descriptors);
+in_each_setting!(heavy two_thousand_connections_need_few_descriptors);
 fn two_thousand_connections_need_few_descriptors(launcher: &Launcher) {
     let (pair, limit) = (pair(), "prlimit --nofile=1024");
     let server = format!("{limit} ucmatose -c 2000");

@@ -41,7 +41,7 @@ fn carry(launcher: &Launcher, server: &str, client: &str, bytes: u64) -> String 
     ends.map(|end| end.stdout).concat()
 }
 
-in_each_setting!(ucx_does_tagged_messages_puts_gets_and_atomics);
+in_each_setting!(heavy ucx_does_tagged_messages_puts_gets_and_atomics);
 fn ucx_does_tagged_messages_puts_gets_and_atomics(launcher: &Launcher) {
     let both = "rc_verbs,ud_verbs";
     for (transports, test, size) in [
@@ -63,7 +63,7 @@ fn ucx_does_tagged_messages_puts_gets_and_atomics(launcher: &Launcher) {
     }
 }
 
-in_each_setting!(libfabric_plays_ping_pong_on_msg_and_rdm_endpoints);
+in_each_setting!(heavy libfabric_plays_ping_pong_on_msg_and_rdm_endpoints);
 fn libfabric_plays_ping_pong_on_msg_and_rdm_endpoints(launcher: &Launcher) {
     for endpoint in ["msg", "rdm"] {
         let server = format!("fi_pingpong -p verbs -e {endpoint} -c -I 5");
