@@ -130,6 +130,7 @@ fn any_size_and_any_name_arrive_exactly_on_either_protocol_and_link() {
 }
 
 #[test]
+#[ignore = "for make test-long"]
 fn a_file_over_four_gibibytes_is_exact_and_takes_little_memory() {
     let (hosts, len) = (Hosts::new(), (4 << 30) + 70_001);
     let (server, source) = (hosts.serve(""), hosts.source("large", b""));
@@ -239,14 +240,25 @@ fn a_source_that_changes_under_the_copy_is_not_committed() {
 }
 
 #[test]
+fn killing_either_end_at_fifteen_random_moments_gives_no_wrong_file_and_no_false_success() {
+    kill_each_end(15, 2);
+}
+
+#[test]
+#[ignore = "for make test-long"]
 fn killing_either_end_at_fifty_random_moments_gives_no_wrong_file_and_no_false_success() {
+    kill_each_end(50, 10);
+}
+
+/// About four kills in five come before the copy has succeeded. For each end, `least_failures` must.
+fn kill_each_end(times: u32, least_failures: u32) {
     let (hosts, mut random) = (Hosts::new(), fastrand::Rng::with_seed(7));
     let [old, new] =
         [1, 2].map(|seed| hosts.source(&seed.to_string(), &random_bytes(24_000_001, seed)));
     let (mut server, file, start) = (hosts.serve(""), hosts.served.join("file"), Instant::now());
     hosts.assert_copies(&new, "file", "");
     let (mut span, mut endings) = (start.elapsed(), [[0; 2]; 2]);
-    for round in 0..100 {
+    for round in 0..2 * times {
         let (kills_server, replaces) = (round % 2 == 1, random.bool());
         fs::remove_file(&file).ok();
         partial(&hosts.served).filter(|_| random.bool()).map(fs::remove_file);
@@ -273,7 +285,7 @@ fn killing_either_end_at_fifty_random_moments_gives_no_wrong_file_and_no_false_s
         span = span.mul_f64(if has_succeeded { 0.8 } else { 1.05 });
     }
     println!("failures and successes, with the client and with the server killed: {endings:?}");
-    assert!(endings.iter().all(|[failures, _]| *failures >= 10));
+    assert!(endings.iter().all(|[failures, _]| *failures >= least_failures));
     hosts.assert_copies(&new, "file", "--force");
 }
 

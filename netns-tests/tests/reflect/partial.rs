@@ -59,16 +59,31 @@ fn finish(
     counts
 }
 
-#[test]
-fn a_paced_unreliable_gibibyte_at_a_loss_of_one_in_a_thousand_sends_under_five_percent_again() {
-    let (rig, len) = (Rig::new(LinkChoice::Xdp), 1 << 30);
+/// Returns the packets lost, and the share that was sent again: on average one per MiB, and 1.6%.
+fn pace_through_a_loss_of_one_in_a_thousand(len: usize) -> (u64, f64) {
+    let rig = Rig::new(LinkChoice::Xdp);
     let (source, mut landing) = ends(&rig, len, CHUNK);
     rig.switch.drop_where("numgen random mod 1000 0");
     let (sent, reported) =
         finish(&rig, &source, &mut landing, options(Transport::Uc, Some(1_000_000_000)));
     let (lost, again) = (rig.switch.heal(), (sent - len) as f64 / len as f64);
     println!("{lost} packets lost, and {:.2}% sent again", 100.0 * again);
-    assert!(reported == len && lost > 800 && (0.01..0.05).contains(&again));
+    assert_eq!(reported, len);
+    (lost, again)
+}
+
+#[test]
+fn a_paced_unreliable_write_at_a_loss_of_one_in_a_thousand_sends_little_again() {
+    let (lost, again) = pace_through_a_loss_of_one_in_a_thousand(128 << 20);
+    // Both lower bounds are seven standard deviations under the mean.
+    assert!(lost > 50 && (0.006..0.1).contains(&again));
+}
+
+#[test]
+#[ignore = "for make test-long"]
+fn a_paced_unreliable_gibibyte_at_a_loss_of_one_in_a_thousand_sends_under_five_percent_again() {
+    let (lost, again) = pace_through_a_loss_of_one_in_a_thousand(1 << 30);
+    assert!(lost > 800 && (0.01..0.05).contains(&again));
 }
 
 #[test]
