@@ -1,6 +1,6 @@
 //! Connection state, as heap bytes: what dropping a device gives back, less what its queues took.
 //!
-//! `cargo test --test ub state -- --nocapture` prints the figures.
+//! `cargo test --test ub state -- --include-ignored --nocapture` prints the figures.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -185,6 +185,12 @@ fn assert_doubles_at_most(n: usize) -> [usize; 2] {
 }
 
 #[test]
+fn roi_grows_with_the_sum_of_jetties_and_peers() {
+    assert_doubles_at_most(128);
+}
+
+#[test]
+#[ignore = "for make test-long"]
 fn a_thousand_jetties_and_a_thousand_peers_take_under_2_mib() {
     assert!(assert_doubles_at_most(512)[1] < 2 << 20);
 }
