@@ -46,7 +46,7 @@ impl Rail {
             }
             // Connection management comes in a single buffer.
             None if frame.head().len() == frame.len() => {
-                inlet.unsorted(frame.head(), false, egress)
+                inlet.unsorted(frame.head(), is_verified, egress)
             }
             None => inlet.frame(frame, is_verified, egress),
         };

@@ -17,7 +17,7 @@ use crate::{Config, Error, Result};
 
 /// The largest MTU at which every driver fits a frame into one buffer.
 pub(crate) const SINGLE_BUFFER_MTU: u32 = 3498;
-/// Receive buffers over all queues, by default: 32 MiB.
+/// Receive buffers over all queues, by default: 16 or 32 MiB.
 const FRAME_BUDGET: u32 = 8192;
 /// The kernel takes some tens of milliseconds to free what a closed socket or a dead process held.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
