@@ -1,9 +1,10 @@
 //! Stream sockets on which the other end can hold up neither a thread for long, nor an endpoint's closing.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
@@ -56,18 +57,9 @@ impl<'a> Stream<'a> {
     }
 
     /// The user at the other end of a Unix socket, and its process if our PID namespace has that.
-    ///
-    /// The kernel gives 0 for any other process, which rustix's `UCred` cannot hold.
-    #[allow(unsafe_code, reason = "a system call")]
     pub(super) fn peer(&self) -> Option<(u32, Option<u32>)> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (socket, place) = (self.socket.as_raw_fd(), (&raw mut peer).cast());
-        // SAFETY: the struct is plain data, and the kernel writes at most `len` bytes of it.
-        let outcome = unsafe {
-            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
-        };
-        (outcome == 0).then_some((peer.uid, (peer.pid > 0).then_some(peer.pid as u32)))
+        let peer = getsockopt(&self.socket, PeerCredentials).ok()?;
+        Some((peer.uid(), (peer.pid() > 0).then_some(peer.pid() as u32)))
     }
 
     fn when(

@@ -15,8 +15,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, Signal, geteuid, pidfd_open, pidfd_send_signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde::de::DeserializeOwned;
@@ -262,7 +262,7 @@ fn is_ready(source: &impl AsFd, millis: u64) -> bool {
 
 /// Anyone can bind or call an abstract socket.
 fn check_user(stream: &UnixStream) -> io::Result<()> {
-    if socket_peercred(stream)?.uid == geteuid() {
+    if getsockopt(stream, PeerCredentials)?.uid() == geteuid().as_raw() {
         return Ok(());
     }
     Err(io::Error::other("another user holds its name; choose another --name"))
