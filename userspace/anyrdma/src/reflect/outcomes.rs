@@ -132,8 +132,9 @@ impl Book {
         let session = self.session(id.session)?;
         session.fates.insert(id.sequence, fate);
         while session.fates.len() > limits::OUTCOMES {
-            let (&oldest, _) =
-                session.fates.iter().find(|(_, fate)| !matches!(fate, Fate::Examined))?;
+            // The newcomer stays however old its number is, since its caller is about to rely on it.
+            let mut others = session.fates.iter().filter(|(sequence, _)| **sequence != id.sequence);
+            let (&oldest, _) = others.find(|(_, fate)| !matches!(fate, Fate::Examined))?;
             session.fates.remove(&oldest);
             session.floor = session.floor.map(|floor| floor.max(oldest.saturating_add(1)));
         }
@@ -244,6 +245,15 @@ mod tests {
         open.push(outcomes.open().unwrap());
         assert_eq!((open[0].ask(kept), open[0].claim(kept)), (FORGOTTEN, Err(FORGOTTEN)));
         assert!(outcomes.open().unwrap_err().to_string().contains("the limit is 1024"));
+    }
+
+    #[test]
+    fn not_applied_holds_for_an_operation_older_than_a_full_session_s_others() {
+        let outcomes = Outcomes::with_recall(|_| Recollection::Never);
+        let [old, asker] = [(); 2].map(|()| outcomes.open().unwrap());
+        (1..=limits::OUTCOMES as u64).for_each(|sequence| commit(&old, id(&old, sequence)));
+        assert_eq!(asker.ask(id(&old, 0)), Outcome::NotApplied);
+        assert_eq!(old.claim(id(&old, 0)), Err(Outcome::NotApplied));
     }
 
     #[test]
