@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
@@ -11,14 +11,10 @@ const MAX_LINE: usize = 4096;
 
 /// Sends a line and reads one, byte by byte so as to leave the rest of the stream alone.
 pub(crate) fn swap_lines(stream: &TcpStream, line: &str) -> Result<String> {
-    let answer = patiently(stream, |mut stream| {
+    let answer = patiently(stream, |stream| {
         stream.write_all(format!("{line}\n").as_bytes())?;
         let (mut answer, mut byte) = (Vec::new(), [0]);
-        let start = std::time::Instant::now();
         while byte != *b"\n" && answer.len() < MAX_LINE {
-            if start.elapsed() > 2 * TIMEOUT {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
             stream.read_exact(&mut byte)?;
             answer.extend(byte);
         }
@@ -32,16 +28,48 @@ pub(crate) fn swap_lines(stream: &TcpStream, line: &str) -> Result<String> {
     Ok(answer)
 }
 
+/// A socket's own timeouts start anew with each byte that a peer lets trickle.
+pub(crate) struct Timed<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl Timed<'_> {
+    fn in_time(&self) -> io::Result<&TcpStream> {
+        if Instant::now() < self.deadline {
+            Ok(self.stream)
+        } else {
+            Err(io::ErrorKind::TimedOut.into())
+        }
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.in_time()?.read(bytes)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.in_time()?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// Runs `talk` with timeouts of our own, and explains a failure.
 pub(crate) fn patiently<T>(
     stream: &TcpStream,
-    talk: impl FnOnce(&TcpStream) -> io::Result<T>,
+    talk: impl FnOnce(&mut Timed<'_>) -> io::Result<T>,
 ) -> Result<T> {
     let timed = || {
         let (reading, writing) = (stream.read_timeout()?, stream.write_timeout()?);
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(TIMEOUT))?;
-        let outcome = talk(stream);
+        let outcome = talk(&mut Timed { stream, deadline: Instant::now() + 2 * TIMEOUT });
         stream.set_read_timeout(reading)?;
         stream.set_write_timeout(writing)?;
         outcome
@@ -66,6 +94,15 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
+
+    #[test]
+    fn a_peer_that_is_still_talking_at_the_deadline_has_timed_out() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(b"more").unwrap();
+        let mut late = Timed { stream: &OwnedFd::from(ours).into(), deadline: Instant::now() };
+        let outcomes = [late.read(&mut [0]), late.write(&[0])];
+        assert_eq!(outcomes.map(|it| it.unwrap_err().kind()), [io::ErrorKind::TimedOut; 2]);
+    }
 
     #[test]
     fn a_line_past_the_limit_is_refused_as_such() {

@@ -50,12 +50,12 @@ impl Greeting<'_> {
 
     /// Sends bytes whose number the peer knows.
     pub(super) fn give(&self, bytes: &[u8]) -> Result<()> {
-        patiently(self.0, |mut stream| stream.write_all(bytes))
+        patiently(self.0, |stream| stream.write_all(bytes))
     }
 
     pub(super) fn take(&self, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
-        patiently(self.0, |mut stream| stream.read_exact(&mut bytes)).map(|()| bytes)
+        patiently(self.0, |stream| stream.read_exact(&mut bytes)).map(|()| bytes)
     }
 
     pub(super) fn lacks(&self, what: &str) -> Error {
