@@ -56,10 +56,7 @@ pub fn examine(config: &Config, peer: Option<IpAddr>) -> Result<Vec<Finding>> {
     config.check()?;
     let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
     let mut findings = vec![host::kernel(config)];
-    let found = Interface::for_endpoint(&mut netlink, config, peer)
-        .and_then(|first| first.with_rails(&mut netlink, config))
-        .and_then(|rails| Ok((Interface::common_path_mtu(&rails, config.mtu)?, rails)));
-    let (mtu, rails) = match found {
+    let (rails, mtu) = match Interface::rails(&mut netlink, config, peer) {
         Ok(found) => found,
         Err(error) => {
             findings.push(from_error("interface", &error));

@@ -58,9 +58,7 @@ impl Runtime {
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
         let changes = config.named_memory().is_none().then(Changes::subscribe).transpose();
         let changes = changes.map_err(Error::system("open a netlink socket"))?;
-        let rails = Interface::for_endpoint(&mut netlink, config, peer)?
-            .with_rails(&mut netlink, config)?;
-        let mtu = Interface::common_path_mtu(&rails, config.mtu)?;
+        let (rails, mtu) = Interface::rails(&mut netlink, config, peer)?;
         let (engine, poll) = Engine::open(&rails, config, mtu)?;
         let (link, engine) = (engine.links.kinds()[0], Shared(Arc::new(FairLock::new(engine))));
         let thread = background::spawn(&engine.0, poll, config);

@@ -56,8 +56,18 @@ impl Interface {
         Ok(Self { mtu: u32::from(u16::MAX), speed: None, ..lender })
     }
 
+    /// That one first, with its rails and their path MTU.
+    pub(crate) fn rails(
+        netlink: &mut Netlink,
+        config: &Config,
+        peer: Option<IpAddr>,
+    ) -> Result<(Vec<Self>, Mtu)> {
+        let rails = Self::for_endpoint(netlink, config, peer)?.with_rails(netlink, config)?;
+        Self::common_path_mtu(&rails, config.mtu).map(|mtu| (rails, mtu))
+    }
+
     /// This one and the rails that the settings name, which all get its addresses.
-    pub(crate) fn with_rails(self, netlink: &mut Netlink, config: &Config) -> Result<Vec<Self>> {
+    fn with_rails(self, netlink: &mut Netlink, config: &Config) -> Result<Vec<Self>> {
         let mut rails = vec![self];
         if config.rails.is_empty() || config.named_memory().is_some() {
             return Ok(rails);
@@ -134,7 +144,7 @@ impl Interface {
     }
 
     /// The path MTU: `wanted` if the interfaces carry it, and by default the largest that all do.
-    pub(crate) fn common_path_mtu(rails: &[Self], wanted: Option<Mtu>) -> Result<Mtu> {
+    fn common_path_mtu(rails: &[Self], wanted: Option<Mtu>) -> Result<Mtu> {
         rails.iter().try_fold(Mtu::MAX, |least, rail| Ok(least.min(rail.path_mtu(wanted)?)))
     }
 

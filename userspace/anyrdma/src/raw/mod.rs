@@ -161,9 +161,7 @@ impl Survey {
     pub fn of(config: &Config) -> Result<Self> {
         config.check()?;
         let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
-        let mut rails = Interface::for_endpoint(&mut netlink, config, None)?
-            .with_rails(&mut netlink, config)?;
-        let mtu = Interface::common_path_mtu(&rails, config.mtu)?;
+        let (mut rails, mtu) = Interface::rails(&mut netlink, config, None)?;
         let Interface { name, index, mac, addresses, .. } = rails.swap_remove(0);
         Ok(Self { name, index, mac, addresses, mtu })
     }
