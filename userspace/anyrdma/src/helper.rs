@@ -1,16 +1,15 @@
 //! Threads that serve an endpoint beside its engine, and end with it.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{io, mem, ptr};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::engine::without_signals;
 use crate::fork::{Origin, Private};
 
 /// A flag whose descriptor is readable while it is raised. Raising it again costs no system call.
@@ -95,8 +94,24 @@ impl Drop for Helper {
                 // A panic there has been reported already.
                 let _ = thread.join();
             }
-            left_in_the_parent => std::mem::forget(left_in_the_parent),
+            left_in_the_parent => mem::forget(left_in_the_parent),
         }
+    }
+}
+
+/// A thread inherits its signal mask. The program's signals are for the program's threads.
+#[allow(unsafe_code, reason = "system calls")]
+pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
+    // SAFETY: signal sets are plain data, and the caller's mask is put back.
+    unsafe {
+        let (mut blocked, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        libc::sigdelset(&mut blocked, libc::SIGSEGV);
+        libc::sigdelset(&mut blocked, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut before);
+        let outcome = action();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        outcome
     }
 }
 

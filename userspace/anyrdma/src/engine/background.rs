@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, mem, ptr};
+use std::{io, mem};
 
 use mio::{Events, Poll};
 
@@ -25,7 +25,7 @@ pub(super) fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let (engine, thread) = (Arc::clone(engine), thread::Builder::new().name("anyrdma".to_owned()));
     let (cpus, spin) = (config.cpus.clone(), config.spin);
-    without_signals(|| {
+    helper::without_signals(|| {
         thread.spawn(move || {
             helper::pin(&cpus);
             ask_for_short_slices();
@@ -93,22 +93,6 @@ fn run(lock: &FairLock<Engine>, mut poll: Poll, spin: bool) {
             engine.hand_over_leftovers();
         }
         engine.links.capture.flush();
-    }
-}
-
-/// A thread inherits its signal mask. The program's signals are for the program's threads.
-#[allow(unsafe_code, reason = "system calls")]
-pub(crate) fn without_signals<T>(action: impl FnOnce() -> T) -> T {
-    // SAFETY: signal sets are plain data, and the caller's mask is put back.
-    unsafe {
-        let (mut blocked, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut blocked);
-        libc::sigdelset(&mut blocked, libc::SIGSEGV);
-        libc::sigdelset(&mut blocked, libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut before);
-        let outcome = action();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        outcome
     }
 }
 

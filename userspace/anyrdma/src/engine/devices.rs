@@ -6,7 +6,7 @@ use anyrdma_protocol::roce::{self, CqId};
 use anyrdma_protocol::ub::{self, AccessId, JettyId, JfcId, PeerId, Verb};
 
 use super::clock::rough_now;
-use super::{Engine, SETTLE_TIMEOUT, now};
+use super::{Engine, now};
 
 const STARTED: &str = "every Unified Bus object comes from a context";
 
@@ -104,20 +104,6 @@ impl Engine {
         self.device.handle_timeout(now);
         if let Some(ub) = &mut self.ub {
             ub.handle_timeout(now, self.device.regions());
-        }
-    }
-
-    /// Answers on Unified Bus take window and may be lost, so this goes on receiving until the peers have them.
-    pub(super) fn settle_ub(&mut self) {
-        let deadline = now() + SETTLE_TIMEOUT;
-        while let Some(ub) = &mut self.ub {
-            ub.hurry();
-            if !(ub.owes_peers() || self.links.has_backlog()) || now() > deadline {
-                break;
-            }
-            self.send_acks(now());
-            self.drive(now(), None);
-            std::thread::yield_now();
         }
     }
 

@@ -6,8 +6,10 @@
 mod ack_hold;
 mod background;
 mod clock;
+mod closing;
 mod connections;
 mod devices;
+mod duties;
 mod echo;
 mod exit;
 mod follower;
@@ -35,8 +37,8 @@ use rustc_hash::FxHashMap;
 use crate::helper::Flag;
 use crate::host::Interface;
 use crate::link::{Links, RECEIVE_BATCH};
-use crate::share::name::{Mailbox, Name};
-use crate::{Counters, Error, QpFailure, Result};
+use crate::share::name::Mailbox;
+use crate::{Counters, QpFailure, Result};
 use ack_hold::AckHold;
 use echo::Echo;
 use habit::Habit;
@@ -44,7 +46,6 @@ use posts::Posts;
 use switchboard::Switchboard;
 use watch::Watch;
 
-pub(crate) use background::without_signals;
 pub(crate) use clock::now;
 pub use connections::Sink;
 pub(crate) use devices::Awaited;
@@ -61,9 +62,6 @@ const BLOCKED_LOOKS: usize = 64;
 const SPINNING_LOOKS: usize = 8;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
-
-/// The longest that a queue pair or an endpoint holds up its own end, to send what it owes.
-const SETTLE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The path MTU for new connections. Windows and buffers are made for the one at the opening.
 fn present_mtu(interface: &Interface, at_opening: Mtu) -> Mtu {
@@ -294,58 +292,12 @@ impl Engine {
         self.on_traffic.take().into_iter().for_each(|flag| flag.raise());
     }
 
-    /// Sends the posts that wait, and the ACK and the responses that a queue pair owes before it goes.
-    pub(crate) fn settle_debts(&mut self, closing: Option<Qpn>) {
-        let Some(qpn) = closing else { return self.settle_while(|_| false) };
-        self.device.hurry(Some(qpn));
-        self.settle_while(|engine| engine.device.owes_peer(qpn));
-    }
-
-    /// Sends the TAACKs that are being held, before a jetty goes.
-    pub(crate) fn settle_ub_debts(&mut self) {
-        self.settle_while(|engine| engine.ub.as_ref().is_some_and(ub::Device::has_replies));
-    }
-
-    /// Does that for all queue pairs, and ends every managed connection. The background thread then
-    /// stops, so as not to take along what it reads for other processes.
-    fn say_goodbye(&mut self) {
-        self.is_closing = true;
-        self.device.hurry(None);
-        self.settle_while(|Self { device, .. }| device.has_responses() || device.has_replies());
-        self.settle_ub();
-        if let Ok(Switchboard { connections, .. }) = &mut self.switchboard {
-            let deadline = now() + SETTLE_TIMEOUT;
-            connections.manager.close_all(now());
-            while connections.manager.has_messages() && now() < deadline {
-                connections.run(now(), &mut self.links);
-                std::thread::yield_now();
-            }
-        }
-        self.links.capture.flush();
-        let counts = self.counters().iter().filter(|(_, count)| *count > 0);
-        tracing::info!(
-            "counted:{}",
-            counts.map(|(name, count)| format!(" {name}={count}")).collect::<String>()
-        );
-    }
-
     pub(crate) fn counters(&self) -> Counters {
         Counters {
             transport: *self.device.counters(),
             link: self.links.counters(),
             ub: self.ub.as_ref().map(|ub| *ub.counters()).unwrap_or_default(),
         }
-    }
-
-    fn settle_while(&mut self, is_owing: impl Fn(&Self) -> bool) {
-        let deadline = now() + SETTLE_TIMEOUT;
-        // A NIC would have sent what waits here for a batch to fill.
-        let mut is_due = self.posts.are_waiting();
-        while (is_due || is_owing(self) || self.links.has_backlog()) && now() < deadline {
-            self.send_all(now());
-            is_due = false;
-        }
-        self.links.capture.flush();
     }
 
     /// A caller is about to sleep until something completes.
@@ -356,71 +308,6 @@ impl Engine {
             self.send_all(now());
         }
         self.hand_over_leftovers();
-    }
-
-    /// Runs `action` on connection management, and sends what that gives rise to.
-    pub(crate) fn manage<T>(
-        &mut self,
-        action: impl FnOnce(&mut Switchboard, Instant) -> T,
-    ) -> Result<T> {
-        let now = now();
-        // A goodbye must not overtake the ACKs that are being held.
-        if self.send_acks(now) > 0 {
-            self.links.flush(now);
-            self.last_traffic = now;
-        }
-        let switchboard =
-            self.switchboard.as_mut().map_err(|problem| Error::Port(problem.clone()))?;
-        let outcome = action(switchboard, now);
-        switchboard.connections.run(now, &mut self.links);
-        let due = Instant::earliest(self.next_duty, switchboard.connections.manager.poll_timeout());
-        if std::mem::replace(&mut self.next_duty, due) != due || self.links.intake.has_duties() {
-            self.watch.summon();
-        }
-        Ok(outcome)
-    }
-
-    /// Has the requests for these ports come here.
-    pub(crate) fn open_ports(&mut self, claims: Vec<(Name, Mailbox)>) -> Result<()> {
-        for (name, mailbox) in claims {
-            match (self.links.named_memory(), name) {
-                (Some(member), Name::Port(space, address)) => member.open_port(space, address)?,
-                _ => self
-                    .watch
-                    .always(mailbox.descriptor())
-                    .map_err(Error::system("watch a port"))?,
-            }
-            self.manage(|board, _| board.claims.insert(name, mailbox))?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn close_ports(&mut self, names: &[Name]) {
-        for &name in names {
-            if let (Some(member), Name::Port(space, address)) = (self.links.named_memory(), name) {
-                member.close_port(space, address);
-            }
-            let _ = self.manage(|board, _| board.claims.remove(&name));
-        }
-    }
-
-    /// What only the background thread does. Returns when more is due.
-    fn do_duties(&mut self, now: Instant) -> Option<Instant> {
-        self.errands.drain(..).for_each(|errand| errand());
-        let Ok(switchboard) = &mut self.switchboard else {
-            self.links.intake.soundings.clear();
-            self.links.intake.strays.clear();
-            return None;
-        };
-        let due = switchboard.run(
-            now,
-            self.mailbox.as_ref(),
-            &mut self.links,
-            &mut self.device,
-            self.ub.as_mut(),
-        );
-        self.next_duty = if self.links.intake.has_duties() { Some(now) } else { due };
-        self.next_duty
     }
 
     /// Has a listening background thread wake for the next timer, and for anything left unsent.

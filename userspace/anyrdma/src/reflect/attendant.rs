@@ -35,7 +35,7 @@ impl Attendant {
         let (signals, intake) = (Arc::<Signals>::default(), Arc::clone(intake));
         let (shared, thread) =
             (Arc::clone(&signals), thread::Builder::new().name("anyrdma-reflect".into()));
-        let thread = crate::engine::without_signals(|| thread.spawn(move || run(&intake, &shared)));
+        let thread = crate::helper::without_signals(|| thread.spawn(move || run(&intake, &shared)));
         Ok(Self { signals, thread: thread.map_err(Error::system("start a thread"))? })
     }
 
