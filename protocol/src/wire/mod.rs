@@ -2,7 +2,6 @@
 
 mod chunks;
 pub mod cm;
-mod crc;
 mod envelope;
 pub mod extension;
 mod fields;
@@ -13,8 +12,8 @@ mod seal;
 pub mod sounding;
 pub mod ub;
 
+pub use anyrdma_crc::crc32;
 pub use chunks::{Chunks, ChunksMut, MAX_CHUNKS};
-pub use crc::crc32;
 pub use reframe::Reframer;
 pub use seal::{Outgoing, Sealed, check_icrc_while, restamp};
 

@@ -4,7 +4,8 @@
 //! between the right ICRC and the one for a guessed ID, run backwards to the ID's place, is the
 //! error of the guess. If that is wider than the ID's 16 bits, the packet is damaged.
 
-use super::crc::{crc32, multiply, rewind};
+use anyrdma_crc::{crc32, multiply, rewind};
+
 use super::seal::{ICRC_LEN, Seal};
 use crate::wire::envelope::{IP, IPV4_ID};
 use crate::wire::ip::{Envelope, Marking};

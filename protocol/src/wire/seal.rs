@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use anyrdma_crc::{Effect, crc32};
 use etherparse::{EtherType, Ipv4Header, Ipv6Header, UdpHeader};
 
-use super::crc::{Effect, crc32};
 use super::envelope::{IP, IPV4_VARIANT, IPV6_VARIANT};
 use super::ip::{Datagram, Envelope, Marking, Tag};
 use super::{ChunksMut, roce, ub};

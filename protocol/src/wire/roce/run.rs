@@ -1,7 +1,8 @@
 //! Packets from the middle of one message, side by side as a socket takes and gives them.
 
+use anyrdma_crc::{Effect, crc32};
+
 use super::{Bth, PORT, Psn};
-use crate::wire::crc::{Effect, crc32};
 use crate::wire::envelope::{IP, IPV4_END, IPV4_ID};
 use crate::wire::ip::Envelope;
 use crate::wire::seal::{ICRC_LEN, Seal};

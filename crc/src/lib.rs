@@ -1,5 +1,10 @@
-//! Arithmetic on CRC-32s, which are linear: a change to the input changes the CRC by the same
-//! amount, whatever the other bytes are.
+//! The CRC-32 of packets, and arithmetic on it. It is linear: a change to the input changes the CRC by
+//! the same amount, whatever the other bytes are.
+
+#![deny(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+mod short;
 
 /// CRC-32's polynomial. As in all values here, the top bit stands for 1 and the lowest for x^31.
 const POLYNOMIAL: u32 = 0xEDB8_8320;
@@ -10,23 +15,32 @@ const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 /// Continues the CRC-32 `crc` over `bytes`. That of no bytes is 0.
 #[inline(never)]
 pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(crc) = short::crc32(crc, bytes) {
+        return crc;
+    }
+    folded(crc, bytes)
+}
+
+#[inline(never)]
+fn folded(crc: u32, bytes: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(crc);
     hasher.update(bytes);
     hasher.finalize()
 }
 
 /// What each value of one input byte changes in a CRC, against a zero there.
-pub(super) struct Effect([u32; 256]);
+pub struct Effect([u32; 256]);
 
 impl Effect {
     /// For the byte that this many others follow.
-    pub(super) const fn before(bytes: usize) -> Self {
+    pub const fn before(bytes: usize) -> Self {
         Self::shifted(8 * (bytes as isize + 1))
     }
 
     /// What to change in the initial value instead, for the byte that follows this many others. So
     /// it is the same for any length.
-    pub(super) const fn after(bytes: usize) -> Self {
+    pub const fn after(bytes: usize) -> Self {
         Self::shifted(-8 * bytes as isize)
     }
 
@@ -46,13 +60,13 @@ impl Effect {
 
     /// That of this value.
     #[inline(always)]
-    pub(super) fn at(&self, byte: u8) -> u32 {
+    pub fn at(&self, byte: u8) -> u32 {
         self.0[usize::from(byte)]
     }
 
     /// That of a field with these `bytes`.
     #[inline]
-    pub(super) fn of<const N: usize>(places: &[Self; N], bytes: [u8; N]) -> u32 {
+    pub fn of<const N: usize>(places: &[Self; N], bytes: [u8; N]) -> u32 {
         places.iter().zip(bytes).fold(0, |sum, (place, byte)| sum ^ place.at(byte))
     }
 }
@@ -66,7 +80,7 @@ const fn over_x(value: u32) -> u32 {
 }
 
 /// The product of two polynomials, modulo CRC-32's.
-pub(super) fn multiply(a: u32, mut b: u32) -> u32 {
+pub fn multiply(a: u32, mut b: u32) -> u32 {
     let mut product = 0;
     for power in 0..32 {
         product ^= b * (a >> (31 - power) & 1);
@@ -76,7 +90,7 @@ pub(super) fn multiply(a: u32, mut b: u32) -> u32 {
 }
 
 /// x^(-8 * bytes), the factor that runs a change backwards over that many bytes.
-pub(super) fn rewind(bytes: usize) -> u32 {
+pub fn rewind(bytes: usize) -> u32 {
     let (mut factor, mut square, mut exponent) = (ONE, INVERSE_X, 8 * bytes);
     while exponent > 0 {
         if exponent & 1 == 1 {
@@ -85,4 +99,26 @@ pub(super) fn rewind(bytes: usize) -> u32 {
         (square, exponent) = (multiply(square, square), exponent >> 1);
     }
     factor
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_gives_the_published_check_value() {
+        assert_eq!(crc32(0, b"123456789"), 0xCBF4_3926);
+    }
+
+    #[test]
+    fn it_agrees_with_crc32fast_at_every_short_length_and_alignment() {
+        let (mut random, mut bytes) = (fastrand::Rng::with_seed(1), [0; 400]);
+        for len in 0..=300 {
+            random.fill(&mut bytes);
+            for start in 0..64 {
+                let (crc, bytes) = (random.u32(..), &bytes[start..][..len]);
+                assert_eq!(crc32(crc, bytes), folded(crc, bytes), "{len} bytes from {start}");
+            }
+        }
+    }
 }

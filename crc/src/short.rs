@@ -1,0 +1,79 @@
+//! The CRC of a short input with AVX-512. Folding would take it 16 bytes at a time, each step waiting for
+//! the last. Here every word is multiplied at once, by the factor for its distance from the end.
+
+#![allow(unsafe_code, reason = "SIMD loads")]
+
+use std::arch::is_x86_feature_detected as has;
+use std::arch::x86_64::*;
+
+use crate::{ONE, POLYNOMIAL, times_x};
+
+pub(crate) const MAX_LEN: usize = 256;
+const VECTOR: usize = 64;
+
+/// x^(8 * bytes), one bit up: a product then ends in the lowest 96 bits with x^0.
+static SHIFTS: [u64; MAX_LEN + 1] = {
+    let (mut shifts, mut power, mut bits) = ([0; _], ONE, 0);
+    while bits <= 8 * MAX_LEN {
+        if bits % 8 == 0 {
+            shifts[bits / 8] = (power as u64) << 1;
+        }
+        (power, bits) = (times_x(power), bits + 1);
+    }
+    shifts
+};
+
+/// For the words of each vector, from the last vector back: the shift past all later bytes and a CRC.
+static FACTORS: [[u64; 8]; MAX_LEN / VECTOR] = {
+    let (mut factors, mut later) = ([[0; _]; _], 0);
+    while later < MAX_LEN / 8 {
+        factors[later / 8][7 - later % 8] = SHIFTS[8 * later + 4];
+        later += 1;
+    }
+    factors
+};
+
+/// For Barrett's reduction: x^95 over the polynomial, and that with its x^32.
+const BARRETT: [u64; 2] = [0xB4E5_B025_F701_1641, (POLYNOMIAL as u64) << 1 | 1];
+
+/// `None` if `bytes` are too long, or the CPU lacks the instructions.
+#[inline(always)]
+pub(crate) fn crc32(crc: u32, bytes: &[u8]) -> Option<u32> {
+    let is_fit = bytes.len() <= MAX_LEN && has!("vpclmulqdq") && has!("avx512bw");
+    // SAFETY: the CPU has both features.
+    is_fit.then(|| unsafe { multiply_all(crc, bytes) })
+}
+
+#[target_feature(enable = "vpclmulqdq,avx512bw")]
+fn multiply_all(crc: u32, bytes: &[u8]) -> u32 {
+    let weigh = |words: __m512i, factors: &[u64; 8]| {
+        // SAFETY: those are the bytes of one vector.
+        let factors = unsafe { _mm512_loadu_si512(factors.as_ptr().cast()) };
+        let even = _mm512_clmulepi64_epi128::<0x00>(words, factors);
+        _mm512_xor_si512(even, _mm512_clmulepi64_epi128::<0x11>(words, factors))
+    };
+    let (odd, vectors) = bytes.as_rchunks::<VECTOR>();
+    let mut sum = _mm512_setzero_si512();
+    if !odd.is_empty() {
+        // Leading zeros change nothing.
+        let zeros = VECTOR - odd.len();
+        // SAFETY: the mask leaves out all but `odd`, and what it leaves out is not touched.
+        let words = unsafe {
+            _mm512_maskz_loadu_epi8(u64::MAX << zeros, odd.as_ptr().wrapping_sub(zeros).cast())
+        };
+        sum = weigh(words, &FACTORS[vectors.len()]);
+    }
+    for (vector, factors) in vectors.iter().rev().zip(&FACTORS) {
+        // SAFETY: it has the bytes of one vector.
+        let words = unsafe { _mm512_loadu_si512(vector.as_ptr().cast()) };
+        sum = _mm512_xor_si512(sum, weigh(words, factors));
+    }
+    let half = _mm256_xor_si256(_mm512_castsi512_si256(sum), _mm512_extracti64x4_epi64::<1>(sum));
+    let sum = _mm_xor_si128(_mm256_castsi256_si128(half), _mm256_extracti128_si256::<1>(half));
+
+    let word = |value: u64| _mm_cvtsi64_si128(value as i64);
+    let times = |low: __m128i, factor: u64| _mm_clmulepi64_si128::<0x00>(low, word(factor));
+    let sum = _mm_xor_si128(sum, times(word(u64::from(!crc) << 32), SHIFTS[bytes.len()]));
+    let multiple = times(times(sum, BARRETT[0]), BARRETT[1]);
+    !(_mm_extract_epi32::<2>(_mm_xor_si128(sum, multiple)) as u32)
+}
