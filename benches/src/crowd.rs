@@ -60,7 +60,15 @@ pub(crate) fn run() -> Result<bool> {
             in_use.store(nth, Ordering::Relaxed);
             cables[nth].rate(&busy[nth])
         };
-        let ratios: Result<Vec<_>> = (0..ROUNDS).map(|_| Ok(rate(1)? / rate(0)?)).collect();
+        // Each goes first in half of the pairs.
+        let ratio = |round: usize| {
+            let mut rates = [0.0; 2];
+            for nth in [round % 2, 1 - round % 2] {
+                rates[nth] = rate(nth)?;
+            }
+            Ok(rates[1] / rates[0])
+        };
+        let ratios: Result<Vec<_>> = (0..ROUNDS).map(ratio).collect();
         in_use.store(usize::MAX, Ordering::Relaxed);
         ratios
     })?;
