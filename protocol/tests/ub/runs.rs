@@ -18,7 +18,8 @@ fn network(algorithm: &str, mode: Mode) -> (Net, Pair, Area, Area) {
     let mut net = Net::with(2, |settings| {
         settings.congestion = congestion::Registry::default().build(algorithm).unwrap();
         settings.paths = multipath::Registry::default().build("spray").unwrap();
-        (settings.tuning.extension, settings.tuning.rtt) = (true, 2 * LATENCY);
+        // On a short path, a request for an acknowledgement would end each run at once.
+        (settings.tuning.extension, settings.tuning.rtt) = (true, 200 * LATENCY);
     });
     net.link.spread.chunk = 16;
     let pair = net.pair(mode);
