@@ -211,6 +211,16 @@ impl Inbox {
         Ok(placed?)
     }
 
+    /// The start of the next receive.
+    #[inline]
+    pub(super) fn next_buffer(&self, shared: &Resources) -> Option<Span> {
+        let queue = match &self.queue {
+            Queue::Own(queue) => queue,
+            Queue::Shared(srq) => &shared.shared_queues[srq.0],
+        };
+        queue.spans(queue.get(0)?).first().copied()
+    }
+
     #[inline]
     fn hold_receive(&mut self, shared: &mut Resources) -> Result<(), Refusal> {
         if self.held.is_none() {

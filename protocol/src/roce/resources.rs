@@ -43,6 +43,8 @@ pub(super) struct Resources {
     pub(super) new_overrun: bool,
     /// Where a receive has last completed.
     pub(super) latest_receive: Option<CqId>,
+    /// Whose that was, and its length.
+    pub(super) latest_message: Option<(Qpn, u32)>,
 }
 
 impl Resources {
@@ -56,6 +58,7 @@ impl Resources {
             queue.entries.push_back(completion);
             if matches!(completion.kind, CompletionKind::Receive | CompletionKind::ReceiveWrite) {
                 self.latest_receive = Some(cq);
+                self.latest_message = Some((completion.qpn, completion.len));
             }
             let is_urgent = completion.solicited || completion.status != Status::Success;
             if queue.trigger.take_if(|trigger| is_urgent || *trigger == Trigger::Any).is_some() {

@@ -240,6 +240,28 @@ fn interleaved_messages_on_a_shared_queue_each_keep_their_own_buffer() {
 }
 
 #[test]
+fn each_message_foretells_once_where_its_like_will_land() {
+    let mut net = Network::new(false);
+    let srq = net.b.device.create_srq(DOMAIN, Capacity { depth: 3, segments: 1 }).unwrap();
+    net.connect(&Options::rc(), &Options::rc().with(|options| options.srq = Some(srq)));
+    let (local, remote) = (net.a.buffer(100), net.b.buffer(3000));
+    for (offset, len) in [(0, 1000), (1000, 1000), (2500, 40)] {
+        net.b.device.post_shared_receive(srq, 0, &[remote.part(offset, len)]).unwrap();
+    }
+    let [second, third, none] = [100, 100, 1].map(|len| {
+        assert_eq!(net.b.device.take_next_landing(), None);
+        net.a.post(0, SEND, local.part(0, len));
+        net.run();
+        net.b.device.take_next_landing()
+    });
+    let (second, third) = (second.unwrap(), third.unwrap());
+    assert_eq!(
+        (third.start - second.start, second.count(), third.count(), none),
+        (1500, 100, 40, None)
+    );
+}
+
+#[test]
 fn a_read_never_asks_for_more_than_the_link_can_take() {
     for (max_window, piece) in [(0, 1), (8, 8), (u32::MAX, 64)] {
         let mut net = Network::new(false);

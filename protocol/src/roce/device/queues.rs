@@ -1,8 +1,9 @@
 //! A device's completion queues and shared receive queues.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use super::{Device, UNKNOWN_CQ};
+use super::{Device, UNKNOWN_CQ, find};
 use crate::memory::{DomainId, Segment};
 use crate::roce::resources::CompletionQueue;
 use crate::roce::work_queue::WorkQueue;
@@ -87,6 +88,15 @@ impl Device {
     #[inline]
     pub fn take_latest_receive(&mut self) -> Option<CqId> {
         self.shared.latest_receive.take()
+    }
+
+    /// Where a message like the last would land, if one has come since the last call. It is only a
+    /// hint for the caches.
+    #[inline]
+    pub fn take_next_landing(&mut self) -> Option<Range<u64>> {
+        let (qpn, len) = self.shared.latest_message.take()?;
+        let span = find(&mut self.queue_pairs, qpn)?.queue_pair.next_buffer(&self.shared)?;
+        Some(span.host_address..span.host_address.saturating_add(span.len.min(len).into()))
     }
 
     /// Creates a shared receive queue.

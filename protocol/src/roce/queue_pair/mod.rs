@@ -22,7 +22,7 @@ use super::{
 use crate::Instant;
 use crate::congestion::{self, Needs};
 use crate::delivery::{Ledger, Spread};
-use crate::memory::{Access, Segment};
+use crate::memory::{Access, Segment, Span};
 use crate::multipath::{PathId, Policy, Single};
 use crate::wire::ip::{ECN_CAPABLE, ECN_MARKED};
 use crate::wire::roce::{Mtu, Psn, Qpn, Service};
@@ -360,6 +360,11 @@ impl QueuePair {
             self.sends.flush(shared, self.qpn, None);
         }
         Ok(self.sends.len() == 1)
+    }
+
+    #[inline]
+    pub(super) fn next_buffer(&self, shared: &Resources) -> Option<Span> {
+        self.inbox.next_buffer(shared)
     }
 
     #[inline]

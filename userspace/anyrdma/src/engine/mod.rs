@@ -37,6 +37,7 @@ use rustc_hash::FxHashMap;
 use crate::helper::Flag;
 use crate::host::Interface;
 use crate::link::{Links, RECEIVE_BATCH};
+use crate::memory::prepare_landing;
 use crate::share::name::Mailbox;
 use crate::{Counters, QpFailure, Result};
 use ack_hold::AckHold;
@@ -175,6 +176,8 @@ impl Engine {
 
     #[inline]
     fn send_posts(&mut self, now: Instant) {
+        // A deep receive queue is cold, and the sending hides the wait for its next buffer.
+        self.device.take_next_landing().into_iter().for_each(prepare_landing);
         self.send_data(now);
         self.echo.on_post(now);
         if !self.ack_hold.on_post(now) {

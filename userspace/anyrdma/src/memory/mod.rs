@@ -8,7 +8,7 @@ pub(crate) mod mappings;
 mod shared;
 
 use std::cell::Cell;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::ptr;
 use std::thread::LocalKey;
 
@@ -117,6 +117,16 @@ fn prefetch_next(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
 #[inline]
 pub(crate) fn prefetch(address: u64) {
     guarded::prefetch(pointer(address));
+}
+
+/// The same for the start of a receive buffer that is about to be filled, and for what lies just
+/// before it, where programs tend to keep their own header.
+#[inline]
+pub(crate) fn prepare_landing(buffer: Range<u64>) {
+    const BEFORE: u64 = 128;
+    const MOST_LINES: usize = 32;
+    let lines = (buffer.start.saturating_sub(BEFORE) & !63..buffer.end).step_by(64);
+    lines.take(MOST_LINES).for_each(|line| guarded::claim(pointer(line)));
 }
 
 pub(crate) fn pointer(address: u64) -> *mut u8 {

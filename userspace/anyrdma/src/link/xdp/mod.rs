@@ -156,7 +156,9 @@ impl Link for XdpLink {
     }
 
     fn flush(&mut self, now: Instant) -> bool {
-        self.transmitters.flush(now)
+        let is_busy = self.transmitters.flush(now);
+        self.rails.iter_mut().flat_map(|rail| &mut rail.receivers).for_each(Receiver::on_departure);
+        is_busy
     }
 
     fn has_backlog(&self) -> bool {

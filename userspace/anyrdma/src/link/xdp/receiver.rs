@@ -5,6 +5,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 
 use anyrdma_protocol::wire::Chunks;
+use arrayvec::ArrayVec;
 use xsk_rs::{FillQueue, FrameDesc, Umem};
 
 use super::batch::{Batch, contents, ends_frame};
@@ -32,6 +33,8 @@ pub(super) struct Receiver {
     refill_at: usize,
     /// Where the next frame will most likely be, since buffers go round in order.
     next_frame: usize,
+    /// The bytes in each buffer of the last batch, if that had few and nothing has been sent since.
+    last_lens: ArrayVec<usize, FEW>,
 }
 
 impl Receiver {
@@ -56,6 +59,7 @@ impl Receiver {
             spent: Vec::with_capacity(2 * RECEIVE_BATCH),
             refill_at: (frames.len() / 16).min(RECEIVE_BATCH),
             next_frame: 0,
+            last_lens: ArrayVec::new(),
         }
     }
 
@@ -74,6 +78,16 @@ impl Receiver {
     #[inline]
     pub(super) fn has_arrivals(&self) -> bool {
         matches!(&self.ring, Held::ByShard(crossing) if !crossing.is_empty())
+    }
+
+    /// Where two ends send at once, a message like the last has come while ours was leaving. Its lines
+    /// can cross while the caller gets ready to poll.
+    #[inline]
+    pub(super) fn on_departure(&mut self) {
+        let starts = (self.next_frame..).step_by(self.buffer_size.0 as usize);
+        for (start, len) in starts.zip(self.last_lens.drain(..)) {
+            (start..start + len).step_by(64).for_each(|line| prefetch(line as u64));
+        }
     }
 
     /// Delivers a batch of frames, each with whether its ICRC is known to be right. Returns how many
@@ -104,6 +118,10 @@ impl Receiver {
                 // SAFETY: as above.
                 self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
                     + self.buffer_size.0 as usize;
+                self.last_lens.clear();
+                if buffers.len() <= FEW {
+                    self.last_lens.extend(buffers.iter().map(|it| it.lengths().data()));
+                }
             }
             self.spent.extend_from_slice(buffers);
             if self.spent.len() >= self.refill_at {
