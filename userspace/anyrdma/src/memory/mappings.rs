@@ -14,6 +14,8 @@ struct Mapping {
     range: Range<u64>,
     is_readable: bool,
     is_writable: bool,
+    /// Where it starts in its file.
+    offset: u64,
     name: String,
 }
 
@@ -38,7 +40,8 @@ fn list() -> io::Result<impl Iterator<Item = Mapping>> {
             range: u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?,
             is_readable: rights.contains('r'),
             is_writable: rights.contains('w'),
-            name: fields.nth(3).unwrap_or_default().to_owned(),
+            offset: u64::from_str_radix(fields.next()?, 16).ok()?,
+            name: fields.nth(2).unwrap_or_default().to_owned(),
         })
     }))
 }
@@ -97,9 +100,16 @@ pub(crate) fn keep_from_children(range: Range<u64>) {
 
 /// Does that for the rings of a socket, each of which would keep it open.
 pub(crate) fn keep_rings_from_children(socket: impl AsFd) {
-    if let (Ok(status), Ok(mappings)) = (rustix::fs::fstat(socket), list()) {
-        let name = format!("socket:[{}]", status.st_ino);
-        let rings: Vec<_> = mappings.filter(|mapping| mapping.name == name).collect();
-        rings.into_iter().for_each(|ring| keep_from_children(ring.range));
-    }
+    rings_of(socket).into_iter().for_each(|ring| keep_from_children(ring.range));
+}
+
+/// The address of a socket's ring that has been mapped from `offset`.
+pub(crate) fn find_ring(socket: impl AsFd, offset: u64) -> Option<u64> {
+    rings_of(socket).into_iter().find(|ring| ring.offset == offset).map(|ring| ring.range.start)
+}
+
+fn rings_of(socket: impl AsFd) -> Vec<Mapping> {
+    let (Ok(status), Ok(mappings)) = (rustix::fs::fstat(socket), list()) else { return Vec::new() };
+    let name = format!("socket:[{}]", status.st_ino);
+    mappings.filter(|mapping| mapping.name == name).collect()
 }

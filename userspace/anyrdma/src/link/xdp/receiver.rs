@@ -84,6 +84,9 @@ impl Receiver {
     /// can cross while the caller gets ready to poll.
     #[inline]
     pub(super) fn on_departure(&mut self) {
+        if let (Held::Here(ring), false) = (&self.ring, self.last_lens.is_empty()) {
+            ring.prefetch();
+        }
         let starts = (self.next_frame..).step_by(self.buffer_size.0 as usize);
         for (start, len) in starts.zip(self.last_lens.drain(..)) {
             (start..start + len).step_by(64).for_each(|line| prefetch(line as u64));

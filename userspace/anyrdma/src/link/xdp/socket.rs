@@ -127,7 +127,7 @@ pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queu
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
     Ok(Queue {
         umem: (umem, shape.buffer_size),
-        inbound: ((ReceiveRing { queue: rx, busy_polls: shape.busy_polls }, fill), rx_frames),
+        inbound: ((ReceiveRing::new(rx, rx_size.get(), shape.busy_polls), fill), rx_frames),
         outbound: sends.then(|| ((TransmitRing::new(tx), completions), tx_frames)),
     })
 }
