@@ -33,18 +33,27 @@ static FACTORS: [[u64; 8]; MAX_LEN / VECTOR] = {
     factors
 };
 
+/// 0, 1, 2 and so on.
+static PLACES: [u8; VECTOR] = {
+    let (mut places, mut nth) = ([0; _], 0);
+    while nth < VECTOR {
+        (places[nth], nth) = (nth as u8, nth + 1);
+    }
+    places
+};
+
 /// For Barrett's reduction: x^95 over the polynomial, and that with its x^32.
 const BARRETT: [u64; 2] = [0xB4E5_B025_F701_1641, (POLYNOMIAL as u64) << 1 | 1];
 
 /// `None` if `bytes` are too long, or the CPU lacks the instructions.
 #[inline(always)]
 pub(crate) fn crc32(crc: u32, bytes: &[u8]) -> Option<u32> {
-    let is_fit = bytes.len() <= MAX_LEN && has!("vpclmulqdq") && has!("avx512bw");
+    let is_fit = bytes.len() <= MAX_LEN && has!("vpclmulqdq") && has!("avx512vbmi");
     // SAFETY: the CPU has both features.
     is_fit.then(|| unsafe { multiply_all(crc, bytes) })
 }
 
-#[target_feature(enable = "vpclmulqdq,avx512bw")]
+#[target_feature(enable = "vpclmulqdq,avx512vbmi")]
 fn multiply_all(crc: u32, bytes: &[u8]) -> u32 {
     let weigh = |words: __m512i, factors: &[u64; 8]| {
         // SAFETY: those are the bytes of one vector.
@@ -55,13 +64,18 @@ fn multiply_all(crc: u32, bytes: &[u8]) -> u32 {
     let (odd, vectors) = bytes.as_rchunks::<VECTOR>();
     let mut sum = _mm512_setzero_si512();
     if !odd.is_empty() {
-        // Leading zeros change nothing.
+        // Leading zeros change nothing. A masked load that starts early would give them at once, but
+        // wait for the cache line before `bytes`, which is mostly cold.
         let zeros = VECTOR - odd.len();
-        // SAFETY: the mask leaves out all but `odd`, and what it leaves out is not touched.
-        let words = unsafe {
-            _mm512_maskz_loadu_epi8(u64::MAX << zeros, odd.as_ptr().wrapping_sub(zeros).cast())
+        // SAFETY: the mask leaves out all but `odd`, and what it leaves out cannot fault.
+        // `PLACES` has the bytes of one vector.
+        let (start, places) = unsafe {
+            let start = _mm512_maskz_loadu_epi8(u64::MAX >> zeros, odd.as_ptr().cast());
+            (start, _mm512_loadu_si512(PLACES.as_ptr().cast()))
         };
-        sum = weigh(words, &FACTORS[vectors.len()]);
+        // This turns the zeros behind `odd` to its front.
+        let origins = _mm512_sub_epi8(places, _mm512_set1_epi8(zeros as i8));
+        sum = weigh(_mm512_permutexvar_epi8(origins, start), &FACTORS[vectors.len()]);
     }
     for (vector, factors) in vectors.iter().rev().zip(&FACTORS) {
         // SAFETY: it has the bytes of one vector.
