@@ -13,6 +13,7 @@ mod duties;
 mod echo;
 mod exit;
 mod follower;
+mod grace;
 mod habit;
 mod open;
 mod posts;
@@ -326,8 +327,9 @@ impl Engine {
     fn set_alarm(&mut self) {
         let has_leftovers = self.has_data() || self.has_due_replies() || self.links.has_backlog();
         // An ACK that waits for an answer seldom needs the alarm, which is mostly set already.
-        let delay =
-            has_leftovers.then_some(LEFTOVER_DELAY).or(self.has_replies().then_some(watch::GRACE));
+        let delay = has_leftovers
+            .then_some(LEFTOVER_DELAY)
+            .or(self.has_replies().then_some(grace::SHORTEST));
         let soon = Instant::earliest(delay.map(|it| now() + it), self.links.before_sleep());
         self.watch.wake_by(Instant::earliest(self.poll_timeout(), soon));
     }

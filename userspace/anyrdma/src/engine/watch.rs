@@ -16,8 +16,8 @@ use rustix::time::{
     timerfd_settime,
 };
 
-/// The longest that the engine stays undriven after a caller's last poll.
-pub(super) const GRACE: Duration = Duration::from_millis(1);
+use super::grace::Grace;
+
 /// A link or the alarm.
 const ANY: Token = Token(0);
 /// Something that only the background thread does, and so cannot wait for callers to stop.
@@ -29,6 +29,7 @@ pub(super) struct Watch {
     timer: OwnedFd,
     waker: Waker,
     alarm: Option<Instant>,
+    grace: Grace,
     is_listening: bool,
 }
 
@@ -43,7 +44,15 @@ impl Watch {
             registry.register(&mut SourceFd(source), ANY, Interest::READABLE)?;
         }
         let waker = Waker::new(&registry, DUTY)?;
-        Ok(Self { registry, links, timer, waker, alarm: None, is_listening: true })
+        Ok(Self {
+            registry,
+            links,
+            timer,
+            waker,
+            alarm: None,
+            grace: Grace::default(),
+            is_listening: true,
+        })
     }
 
     /// Has `source` wake the thread until it closes, even while that stands by.
@@ -79,13 +88,15 @@ impl Watch {
     #[inline]
     pub(super) fn stand_by(&mut self, now: Instant) {
         if std::mem::take(&mut self.is_listening) {
+            self.grace.on_break(now);
             for link in &self.links {
                 report(self.registry.deregister(&mut SourceFd(link)));
             }
         }
         // Moving the alarm is a system call, so it happens only twice per grace period.
-        if self.alarm.is_none_or(|alarm| alarm < now + GRACE / 2 || alarm > now + GRACE) {
-            self.set_alarm(now + GRACE);
+        let (middle, end) = self.grace.on_poll(now);
+        if self.alarm.is_none_or(|alarm| alarm < middle || alarm > end) {
+            self.set_alarm(end);
         }
     }
 
