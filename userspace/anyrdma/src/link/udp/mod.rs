@@ -57,11 +57,11 @@ struct Inbound {
 }
 
 impl Inbound {
-    fn new(socket: Socket, port: u16) -> Self {
+    fn new(socket: Socket, port: u16, is_secondary: bool) -> Self {
         let mut receiver = Receiver::new(socket, port);
         receiver.discard_all();
         let earlier_drops = receiver.socket.drops();
-        Self { receiver, earlier_drops, has_sent: false, quiet: Quiet::default() }
+        Self { receiver, earlier_drops, has_sent: false, quiet: Quiet::new(is_secondary) }
     }
 
     /// Its rival is `xdp`, a busy `shm` or another socket.
@@ -111,8 +111,8 @@ impl UdpLink {
             paths: setup.source_ports,
         };
         let link = Self {
-            roce: Inbound::new(own, roce::PORT),
-            ub: ub.map(|socket| Inbound::new(socket, ub::PORT)),
+            roce: Inbound::new(own, roce::PORT, setup.is_secondary),
+            ub: ub.map(|socket| Inbound::new(socket, ub::PORT, setup.is_secondary)),
             transmitter: Transmitter::open(setup.rails, setup.source_ports)?,
             spread: spread(ROCE_HEADERS),
             ub_spread: spread(UB_HEADERS),
