@@ -73,13 +73,15 @@ impl<T> Reorder<T> {
     }
 
     /// The same for all before `sequence`, of which `discard` gets any that were kept.
-    #[inline]
-    pub fn advance_to(&mut self, sequence: u64, mut discard: impl FnMut(T)) -> Option<T> {
+    #[inline(always)]
+    pub fn advance_to(&mut self, sequence: u64, discard: impl FnMut(T)) -> Option<T> {
         let steps = sequence.checked_sub(self.expected)?;
         self.expected = sequence;
-        if self.places.is_empty() {
-            return None;
-        }
+        if self.places.is_empty() { None } else { self.pass(steps, discard) }
+    }
+
+    #[inline(never)]
+    fn pass(&mut self, steps: u64, mut discard: impl FnMut(T)) -> Option<T> {
         for packet in self.places.drain(..self.places.len().min(steps as usize)).flatten() {
             self.count -= 1;
             discard(packet);

@@ -245,18 +245,18 @@ impl Regions {
 
     #[inline(always)]
     pub(crate) fn pin(&mut self, spans: &[Span]) {
-        for span in spans {
-            self.regions[span.region as usize].pins += 1;
-        }
+        each(spans, |index| self.regions[index].pins += 1);
     }
 
     #[inline(always)]
     pub(crate) fn unpin(&mut self, spans: &[Span]) {
-        for span in spans {
-            let region = &mut self.regions[span.region as usize];
+        each(spans, |index| {
+            let region = &mut self.regions[index];
             region.pins -= 1;
-            self.remove_if_unused(span.region as usize);
-        }
+            if region.state != State::Open {
+                self.remove_if_unused(index);
+            }
+        });
     }
 
     /// Whether pinned spans may still be touched.
@@ -267,6 +267,15 @@ impl Regions {
             [only] => is_usable(only),
             _ => spans.iter().all(is_usable),
         }
+    }
+}
+
+/// Visits the region of each span, in straight code for the usual single one.
+#[inline(always)]
+fn each(spans: &[Span], mut visit: impl FnMut(usize)) {
+    match spans {
+        [only] => visit(only.region as usize),
+        _ => spans.iter().for_each(|span| visit(span.region as usize)),
     }
 }
 

@@ -45,14 +45,31 @@ fn gather(
 }
 
 /// Copies `bytes` to `offset` of a list of spans.
-#[inline]
+#[inline(always)]
 pub(crate) fn scatter(
     memory: &mut impl Memory,
     spans: &[Span],
     offset: u32,
     bytes: Chunks<'_>,
 ) -> Result<(), Fault> {
-    let mut offset = offset as usize;
+    match (spans, bytes.head()) {
+        ([first, ..], whole @ [_, ..])
+            if whole.len() == bytes.len()
+                && offset as usize + whole.len() <= first.len as usize =>
+        {
+            memory.write(first.host_address + u64::from(offset), whole)
+        }
+        _ => scatter_across(memory, spans, offset as usize, bytes),
+    }
+}
+
+#[inline(never)]
+fn scatter_across(
+    memory: &mut impl Memory,
+    spans: &[Span],
+    mut offset: usize,
+    bytes: Chunks<'_>,
+) -> Result<(), Fault> {
     for part in bytes.parts() {
         walk(spans, offset, part.len(), |address, range| memory.write(address, &part[range]))?;
         offset += part.len();

@@ -90,7 +90,10 @@ impl<'a> Datagram<'a> {
             && is_plain_udp(&ip)
             && usize::from(ip.total_len()) == frame.len() - IP
             && usize::from(udp.length()) == UdpHeader::LEN + payload.len();
-        is_usual.then(|| Self {
+        if !is_usual {
+            return None;
+        }
+        Some(Self {
             source: ip.source_addr().into(),
             destination: ip.destination_addr().into(),
             source_port: udp.source_port(),

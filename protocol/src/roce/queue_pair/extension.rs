@@ -169,11 +169,15 @@ impl QueuePair {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn open_outflow(&mut self, shared: &Resources) {
-        if !self.responder().is_some_and(|responder| responder.needs_outflow()) {
-            return;
+        if self.responder().is_some_and(|responder| responder.needs_outflow()) {
+            self.open_needed_outflow(shared);
         }
+    }
+
+    #[cold]
+    fn open_needed_outflow(&mut self, shared: &Resources) {
         let link = self.link(shared);
         if let (Some(discovery), Inbound::Reliable(responder)) =
             (&self.discovery, &mut self.inbound)

@@ -63,7 +63,7 @@ impl Memory for HostMemory {
         unsafe { guarded::copy(out.as_mut_ptr(), pointer(address), out.len()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
         let Some((&last, body)) = bytes.split_last() else {
             return Ok(());
@@ -104,12 +104,18 @@ thread_local! {
 /// A full packet that continues another is mostly followed by a third, too much later for the CPU to
 /// see a stream in them. After a lone one, fetching in vain would hold up what comes next. So would
 /// fetching for a string copy, which streams by itself.
-#[inline]
+#[inline(always)]
 fn prefetch_next(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
-    let next = address.wrapping_add(len as u64);
-    let is_full = (1024..=4096).contains(&len) && len.is_power_of_two();
-    if is_full && !guarded::is_string_copy(len) && last.replace(next) == address {
-        (0..len).step_by(64).for_each(|offset| prefetch(next.wrapping_add(offset as u64)));
+    /// Apart, since in a shared library even the address of a thread's variable takes a call.
+    #[inline(never)]
+    fn after_full(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
+        let next = address.wrapping_add(len as u64);
+        if !guarded::is_string_copy(len) && last.replace(next) == address {
+            prefetch_all(next, len);
+        }
+    }
+    if (1024..=4096).contains(&len) && len.is_power_of_two() {
+        after_full(last, address, len);
     }
 }
 
@@ -117,6 +123,15 @@ fn prefetch_next(last: &'static LocalKey<Cell<u64>>, address: u64, len: usize) {
 #[inline]
 pub(crate) fn prefetch(address: u64) {
     guarded::prefetch(pointer(address));
+}
+
+/// The same for `len` bytes, and up to three cache lines beyond.
+#[inline]
+pub(crate) fn prefetch_all(address: u64, len: usize) {
+    for block in 0..len.div_ceil(256) as u64 {
+        let start = address.wrapping_add(256 * block);
+        [0, 64, 128, 192].into_iter().for_each(|line| prefetch(start.wrapping_add(line)));
+    }
 }
 
 /// The same for the start of a receive buffer that is about to be filled, and for what lies just

@@ -35,6 +35,13 @@ pub(super) fn segment(&ibv_sge { addr, length, lkey }: &ibv_sge) -> Segment {
     Segment { address: addr, len: length, key: Key(lkey) }
 }
 
+/// Fills `room` in place, since moving it would copy all its capacity.
+#[inline]
+fn segments<'a>(list: &[ibv_sge], room: &'a mut Segments) -> &'a [Segment] {
+    list.iter().for_each(|part| room.push(segment(part)));
+    room
+}
+
 #[inline]
 pub(super) fn remote(rkey: u32, address: u64) -> Remote {
     Remote { address, key: Key(rkey) }
@@ -113,7 +120,7 @@ impl Qp {
         if wr.send_flags & IBV_SEND_INLINE == 0 || matches!(verb, Verb::Read(_) | Verb::Atomic(..))
         {
             let list = unsafe { gather_list(wr.sg_list, count, self.cap.max_send_sge) }?;
-            return Ok(post(Data::Segments(&list.iter().map(segment).collect::<Segments>()))?);
+            return Ok(post(Data::Segments(segments(list, &mut Segments::new())))?);
         }
         let list = unsafe { gather_list(wr.sg_list, count, limits::SEGMENTS) }?;
         at_most(
@@ -177,7 +184,7 @@ pub(crate) unsafe fn for_each_receive(
             domain.raw()?.with(|device| {
                 while let Some(wr) = cursor.as_ref() {
                     let list = gather_list(wr.sg_list, wr.num_sge as u32 as usize, max_segments)?;
-                    post(device, wr.wr_id, &list.iter().map(segment).collect::<Segments>())?;
+                    post(device, wr.wr_id, segments(list, &mut Segments::new()))?;
                     *cursor = wr.next;
                 }
                 Ok(())

@@ -14,7 +14,7 @@ use super::shard::{Dealer, Held, VERIFIED};
 use super::socket::BufferSize;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
-use crate::memory::prefetch;
+use crate::memory::{prefetch, prefetch_all};
 
 /// A batch of no more buffers is fetched all at once.
 const FEW: usize = 2;
@@ -89,7 +89,7 @@ impl Receiver {
         }
         let starts = (self.next_frame..).step_by(self.buffer_size.0 as usize);
         for (start, len) in starts.zip(self.last_lens.drain(..)) {
-            (start..start + len).step_by(64).for_each(|line| prefetch(line as u64));
+            prefetch_all(start as u64, len);
         }
     }
 
@@ -109,8 +109,8 @@ impl Receiver {
             if buffers.len() <= FEW {
                 for buffer in &*buffers {
                     // SAFETY: see below.
-                    let lines = unsafe { self.umem.data(buffer) }.contents().chunks(64);
-                    lines.for_each(|line| prefetch(line.as_ptr().addr() as u64));
+                    let bytes = unsafe { self.umem.data(buffer) }.contents();
+                    prefetch_all(bytes.as_ptr().addr() as u64, bytes.len());
                 }
             }
             for frame in buffers.split_inclusive(ends_frame) {
