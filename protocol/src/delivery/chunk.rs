@@ -143,6 +143,18 @@ impl Ledger {
         self.chunk.path
     }
 
+    /// The same for a packet with `bytes`. A short one can end the burst of the full ones before it.
+    #[inline(always)]
+    pub(crate) fn path_for(&mut self, now: Instant, bytes: u32) -> PathId {
+        if self.chunk.size > 1
+            && bytes < self.mtu.into()
+            && self.records.back().is_some_and(|last| last.bytes == self.mtu && last.sent_at == now)
+        {
+            self.chunk.left = self.chunk.left.max(1);
+        }
+        self.next_path(now)
+    }
+
     #[inline(always)]
     pub(super) fn choose_path(&mut self, now: Instant) -> PathId {
         let path = self.next_path(now);

@@ -246,14 +246,8 @@ impl Ledger {
     /// them and `backlog` still to follow. Only a READ request stands for more than one packet.
     #[inline(always)]
     pub fn on_send(&mut self, now: Instant, packets: u32, bytes: u32, backlog: u64) -> Stamp {
-        // A short packet can end the burst of the full ones before it.
-        if self.chunk.size > 1
-            && bytes < self.mtu.into()
-            && self.records.back().is_some_and(|last| last.bytes == self.mtu && last.sent_at == now)
-        {
-            self.chunk.left = self.chunk.left.max(1);
-        }
-        let path = self.choose_path(now);
+        let path = self.path_for(now, bytes);
+        self.chunk.left -= 1;
         let starts_chunk = self.chunk.left + 1 == self.chunk.size;
         let (mut left, mut resent) = (bytes, 0);
         for nth in 0..packets {

@@ -10,7 +10,7 @@ use crate::roce::intake::stream_of;
 use crate::roce::port::{Step, payload_in};
 use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
 use crate::schedule::Seat;
-use crate::wire::roce::{Bth, Opcode, Qpn};
+use crate::wire::roce::{Bth, Opcode, Operation, Qpn};
 
 impl Device {
     /// Takes one packet. Whatever is wrong with it is counted, and answered if the protocol says so.
@@ -37,7 +37,13 @@ impl Device {
         }
         self.shared.counters.np_ecn_marked_roce_packets += u64::from(incoming.is_marked());
         entry.queue_pair.handle_packet(now, &mut self.shared, incoming, memory);
-        self.settle(qpn.index().into());
+        // A SEND or a WRITE moves none of our timers or flights, unless it fails or frees a kept READ.
+        let lands = matches!(header.operation, Operation::Send { .. } | Operation::Write { .. });
+        if lands && entry.queue_pair.is_only_receiving() {
+            self.note_reply(qpn.index().into());
+        } else {
+            self.settle(qpn.index().into());
+        }
     }
 
     /// Takes packets from the start of a run, for as long as none needs a decision, and says how
@@ -157,12 +163,15 @@ impl Device {
                 let for_requests = allowance.min(admitted).saturating_sub(spent);
                 step = entry.queue_pair.poll_transmit(now, &mut self.shared, for_requests, outlet);
                 let Step::Sent(cost) = step else { break };
-                let most = (budget - sent - 1).try_into().unwrap_or(u32::MAX);
+                (sent, blocked, spent) = (sent + 1, 0, spent.saturating_add(cost));
+                if !entry.queue_pair.wants_turn() {
+                    break;
+                }
+                let most = (budget - sent).try_into().unwrap_or(u32::MAX);
                 let limits = (most, for_requests.saturating_sub(cost));
                 let (more, run_cost) =
                     entry.queue_pair.poll_run(now, &mut self.shared, limits, outlet);
-                (sent, blocked) = (sent + 1 + more as usize, 0);
-                spent = spent.saturating_add(cost + run_cost);
+                (sent, spent) = (sent + more as usize, spent.saturating_add(run_cost));
             }
             let packets = (sent - sent_before) as u64;
             self.shared.counters.tx_packets += packets;
@@ -240,9 +249,18 @@ impl Device {
             {
                 self.ready.wake(next);
             }
-            if entry.queue_pair.owes_reply() && !std::mem::replace(&mut entry.is_replying, true) {
-                self.replying.push_back(index);
-            }
+        }
+        self.note_reply(index);
+    }
+
+    #[inline(always)]
+    fn note_reply(&mut self, index: usize) {
+        if let Some(entry) = &mut self.queue_pairs[index]
+            && !entry.is_replying
+            && entry.queue_pair.owes_reply()
+        {
+            entry.is_replying = true;
+            self.replying.push_back(index);
         }
         self.fail_overrun_users();
     }

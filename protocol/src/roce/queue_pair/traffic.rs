@@ -143,6 +143,14 @@ impl QueuePair {
         matches!(&self.inbound, Inbound::Reliable(responder) if responder.owes_response())
     }
 
+    /// Whether it is sound, and has no responses to send or to look after.
+    #[inline]
+    pub(in crate::roce) fn is_only_receiving(&self) -> bool {
+        matches!(self.state, State::ReadyToReceive | State::ReadyToSend)
+            && self.outflow().is_none()
+            && !self.owes_response()
+    }
+
     /// Sends one request or response packet.
     #[inline]
     pub(in crate::roce) fn poll_transmit(

@@ -201,6 +201,13 @@ impl Requester {
             // A WRITE's first packet is longer than its second, and a shorter one ends a burst.
             self.ledger.on_cut(request.detail.end - sequence);
         }
+        // The last of all that waits must ask for an ACK, and so can be recorded while it travels.
+        let mut early = None;
+        if !fetches && end == queue.next_sequence() {
+            packet.path = self.ledger.path_for(cx.now, bytes);
+            packet.header.bth.ack_request = true;
+            early = Some(Step::send(outlet, &packet));
+        }
         // With the extension the responses are in the peer's flight, not in ours.
         let (counted, bytes) =
             if is_selective { (1, packet.payload.len() as u32) } else { (packets, bytes) };
@@ -211,7 +218,13 @@ impl Requester {
         cx.shared.counters.retransmits += u64::from(stamp.resent);
         self.timer.start(cx.now);
         self.cursor += usize::from(end == request.detail.end);
-        self.fetches.extend(is_new_fetch.then_some(end));
+        if is_new_fetch {
+            self.fetches.push_back(end);
+        }
+        if let Some(step) = early {
+            self.unanswered_run = 0;
+            return step.map_err(blame);
+        }
         let wants_answer =
             fetches || packet.cost() >= allowance || self.needs_ack(cx.now, queue, backlog);
         self.unanswered_run = if wants_answer { 0 } else { self.unanswered_run + 1 };
