@@ -163,6 +163,16 @@ impl Rig {
         }
     }
 
+    /// Adds up to `count` short frames at once, as a train does.
+    fn push_all(&mut self, (len, count): (usize, usize), filling: u8) {
+        if self.writer.look_for_room(&self.memory) {
+            let places = self.record.frames(len).take(count);
+            let count = places.map(|place| place.copy_from_slice(&frame(len, filling))).count();
+            self.writer.push_all(&self.memory, &mut self.record, (len, count));
+            self.unpublished.extend(std::iter::repeat_n((len, filling), count));
+        }
+    }
+
     fn publish(&mut self) {
         self.writer.publish(&self.memory);
         assert_eq!(self.writer.unpublished(), 0);
@@ -198,6 +208,18 @@ impl Rig {
         self.reader.skip(offsets.len(), len);
     }
 
+    /// The same for up to `most` short ones, as a train does.
+    fn receive_train(&mut self, (len, most): (usize, usize)) {
+        self.reader.look(&self.memory);
+        let frames = self.reader.peek(&self.memory, &mut self.record, len).take(most);
+        let checked = frames.inspect(|&bytes| {
+            if let Some(expected) = &mut self.expected {
+                assert!(expected.pop_front().is_some_and(|it| frame(it.0, it.1) == bytes));
+            }
+        });
+        self.reader.skip(checked.count(), len);
+    }
+
     fn drain(&mut self) {
         assert!((0..=RING.size / 64 + 1).any(|_| !self.receive()), "the ring never empties");
     }
@@ -230,7 +252,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (record, expected) = (Record::new(), Some(VecDeque::new()));
     let mut rig = Rig { memory, writer, reader, record, expected, unpublished: Vec::new() };
     while !input.is_empty() {
-        match input.below(16) {
+        let train =
+            |input: &mut Input<'_>| (input.pick(&[TRAY / 2, 138, BULK - 1]), 1 + input.below(40));
+        match input.below(18) {
             0 | 1 => rig.push(1 + input.below(MAX_FRAME), input.any()),
             2 => rig.push(1 + input.below(TRAY), input.any()),
             3 | 4 => rig.push(MAX_FRAME, input.any()),
@@ -243,6 +267,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 rig.reader = Reader::start(&rig.memory, RING);
                 rig.expected.iter_mut().for_each(VecDeque::clear);
             }
+            14 => rig.push_all(train(input), input.any()),
+            15 => rig.receive_train(train(input)),
             _ => rig.scribble(input),
         }
     }

@@ -197,6 +197,31 @@ fn a_burst_of_datagrams_waits_for_room_and_loses_none() {
 }
 
 #[test]
+fn bursts_of_short_writes_land_as_the_ring_wraps_and_stop_at_one_that_is_denied() {
+    const COUNT: usize = 5000;
+    let pair = pair_for(LinkChoice::Shm);
+    let (near, far) = (member(&pair.a), member(&pair.b));
+    for len in [4, 7, 64, 400, 948, 952] {
+        let (a, b) = connect(&near, &far, |options| options.send_depth = COUNT as u32);
+        let (bytes, denied) = (random_bytes(COUNT * len, len as u64), COUNT - 10);
+        let (source, target) = (a.region(&bytes), b.region(&vec![0; bytes.len()]));
+        for nth in 0..COUNT {
+            let offset = if nth == denied { bytes.len() } else { nth * len };
+            let (part, to) = (source.slice(nth * len..(nth + 1) * len), target.remote());
+            a.qp.post(Request::write(part, to.at(offset as u64)).id(nth as u64).unsignalled())
+                .unwrap();
+        }
+        let Err(Error::Failed(failure)) = a.completions.wait(PATIENCE) else {
+            panic!("{len} bytes")
+        };
+        assert_eq!(failure.completion.map(|it| it.id), Some(denied as u64));
+        let landed = target.to_vec();
+        let (written, rest) = landed.split_at(denied * len);
+        assert!(written == &bytes[..denied * len] && rest.iter().all(|&byte| byte == 0));
+    }
+}
+
+#[test]
 fn listeners_are_found_by_address_and_port_and_their_absence_is_explained() {
     let pair = pair_for(LinkChoice::Shm);
     let [near, bystander, far] = [&pair.a, &pair.b, &pair.b].map(member);

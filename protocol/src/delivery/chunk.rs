@@ -127,7 +127,7 @@ impl Ledger {
             is_marked: false,
             fate: Fate::InFlight,
         };
-        (0..packets).for_each(|_| self.push(record));
+        self.push_all(record, packets as usize);
         self.next += u64::from(packets);
         self.bytes_in_flight += u64::from(bytes);
         self.chunk.left -= packets as u16;

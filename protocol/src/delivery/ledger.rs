@@ -14,8 +14,11 @@ use crate::multipath::{Chooser, PathId};
 
 /// Records that a connection holds before it first needs its whole window.
 const QUIET_CAPACITY: usize = 8;
-/// The most packets between two requests for an acknowledgement, unless the backlog is deep.
+/// The most packets between two requests for an acknowledgement, unless the backlog is deep or
+/// they are packed.
 const MAX_ACK_INTERVAL: u32 = 32;
+/// Where short packets are packed, so many count as one, if together they have under half a full payload.
+const PACKED: u32 = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
@@ -100,6 +103,8 @@ pub struct Ledger {
     ack_interval: u8,
     bulk_ack_interval: u8,
     max_window: u32,
+    /// See [`ReceiveSettings::packs_short`](crate::roce::ReceiveSettings::packs_short).
+    pub(crate) packs_short: bool,
     /// A timeout has used up a retry, and nothing has left since. Pacing must not hold that packet
     /// back, or all retries could run out with no try, toward a peer that is well.
     pub(super) owes_retry: bool,
@@ -135,6 +140,7 @@ impl Ledger {
             ack_interval,
             bulk_ack_interval: bulk_ack_interval.max(ack_interval),
             max_window: link.max_window,
+            packs_short: false,
             owes_retry: false,
             chunk: Chunk {
                 size: link.chunk.clamp(1, u16::MAX.into()) as u16,
@@ -190,13 +196,26 @@ impl Ledger {
     /// The packets allowed in flight.
     #[inline(always)]
     pub fn window(&self) -> u32 {
-        self.congestion.window().min(self.max_window).max(1)
+        let window = self.congestion.window().min(self.max_window).max(1);
+        if self.is_packed() { PACKED * window } else { window }
+    }
+
+    #[inline(always)]
+    fn is_packed(&self) -> bool {
+        self.packs_short && {
+            let Flight { packets, bytes } = self.flight();
+            2 * u64::from(PACKED) * bytes < u64::from(packets) * u64::from(self.mtu)
+        }
     }
 
     /// After how many packets to ask for an acknowledgement: several times per window and per round trip.
     #[inline(always)]
     pub fn ack_interval(&self) -> u32 {
-        (self.window() / 4).min(self.ack_interval.into())
+        match self.is_packed() {
+            // Each request cuts a train in two.
+            true => (self.window() / 2).min(2 * MAX_ACK_INTERVAL),
+            false => (self.window() / 4).min(self.ack_interval.into()),
+        }
     }
 
     /// The same with `backlog` bytes still to send, and `unasked` packets since the last request.
@@ -300,14 +319,25 @@ impl Ledger {
         }
     }
 
-    /// Grows in one step, so that a busy connection allocates once and a quiet one stays small.
     #[inline(always)]
     pub(super) fn push(&mut self, record: Record) {
-        if self.records.len() == self.records.capacity() {
+        self.make_room(1);
+        self.records.push_back(record);
+    }
+
+    #[inline(always)]
+    pub(super) fn push_all(&mut self, record: Record, count: usize) {
+        self.make_room(count);
+        self.records.extend(std::iter::repeat_n(record, count));
+    }
+
+    /// Grows in one step, so that a busy connection allocates once and a quiet one stays small.
+    #[inline(always)]
+    fn make_room(&mut self, count: usize) {
+        if self.records.len() + count > self.records.capacity() {
             let busy = (self.max_window + Self::MAX_BURST) as usize;
             self.records.reserve(if self.records.is_empty() { QUIET_CAPACITY } else { busy });
         }
-        self.records.push_back(record);
     }
 
     /// Everything before `end` has arrived, and is forgotten. Returns whether there was any.
@@ -499,6 +529,20 @@ mod tests {
         assert_eq!(interval(62, 1024, true, 128 << 10), [32; 2], "two buffers in turn");
         assert_eq!(interval(62, 1024, false, 1 << 20), [32; 2]);
         assert_eq!(interval(1, 1024, true, 1 << 20), [32; 2]);
+    }
+
+    #[test]
+    fn four_packed_short_packets_count_as_one_until_long_ones_join_them() {
+        let flight = |packs_short, sizes: &[u32]| {
+            let (mut ledger, mut sizes) =
+                (Ledger { packs_short, ..ledger().0 }, sizes.iter().cycle());
+            while ledger.permit(at(0)) == Permit::Now {
+                ledger.on_send(at(0), 1, *sizes.next().unwrap(), 0);
+            }
+            ledger.flight().packets
+        };
+        assert_eq!([flight(false, &[64]), flight(true, &[124]), flight(true, &[125])], [3, 12, 3]);
+        assert_eq!(flight(true, &[64, 64, 64, 64, 1000]), 5);
     }
 
     #[test]

@@ -168,6 +168,9 @@ pub struct ReceiveSettings {
     pub max_window: Option<u32>,
     /// How finely the route's link spreads packets.
     pub spread: Spread,
+    /// Whether a short packet takes only its own size in the route's buffer. Four of them then count
+    /// as one in the window of requests.
+    pub packs_short: bool,
 }
 
 impl ReceiveSettings {
@@ -182,6 +185,7 @@ impl ReceiveSettings {
             traffic_class: 0,
             max_window: None,
             spread: Spread::default(),
+            packs_short: false,
         }
     }
 }

@@ -101,7 +101,7 @@ impl Inbox {
     }
 
     /// Places one packet of a SEND or a WRITE.
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept(
         &mut self,
         cx: &mut Context<'_>,
@@ -191,6 +191,23 @@ impl Inbox {
         taken
     }
 
+    /// The same for whole WRITEs, each of one packet.
+    #[inline]
+    pub(super) fn accept_train<'a>(
+        &self,
+        cx: &Context<'_>,
+        writes: impl Iterator<Item = (Reth, &'a [u8])>,
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let placed = writes.take_while(|&(target, payload)| {
+            self.is_between_messages()
+                && check_length(Position::Only, payload.len(), 0, Some(target), mtu).is_ok()
+                && write(cx, memory, target, 0, payload.into()).is_ok()
+        });
+        placed.count() as u32
+    }
+
     /// Fills one receive with `prefix` and `payload`, and completes it as `completion` describes.
     pub(super) fn accept_whole(
         &mut self,
@@ -221,7 +238,7 @@ impl Inbox {
         queue.spans(queue.get(0)?).first().copied()
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold_receive(&mut self, shared: &mut Resources) -> Result<(), Refusal> {
         if self.held.is_none() {
             let queue = match &mut self.queue {
@@ -229,7 +246,10 @@ impl Inbox {
                 Queue::Shared(srq) => &mut shared.shared_queues[srq.0],
             };
             let receive = queue.take().ok_or(Refusal::NotReady)?;
-            self.held_spans.extend_from_slice(queue.spans(&receive));
+            match queue.spans(&receive) {
+                &[only] => self.held_spans.push(only),
+                spans => self.held_spans.extend_from_slice(spans),
+            }
             self.held = Some(receive);
             if queue.has_just_run_low()
                 && let Queue::Shared(srq) = self.queue
@@ -240,7 +260,7 @@ impl Inbox {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(
         &self,
         shared: &Resources,
@@ -321,7 +341,7 @@ fn check_length(
 }
 
 /// Checks all that remains of a WRITE, so that a bad one touches nothing, and places one packet.
-#[inline]
+#[inline(always)]
 fn write(
     cx: &Context<'_>,
     memory: &mut impl Memory,

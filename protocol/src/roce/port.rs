@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::Peer;
+use super::{Peer, Remote};
 use crate::memory::{Fault, Source};
 use crate::multipath::PathId;
 use crate::wire::Sealed;
@@ -51,7 +51,7 @@ impl<'a> Incoming<'a> {
     }
 }
 
-/// Packets from the middle of one RC message, which are alike but for their rising PSNs.
+/// Packets with rising PSNs: from the middle of one RC message, or a [`Train`](crate::wire::roce::Train).
 #[derive(Clone, Copy, Debug)]
 pub struct IncomingRun<P> {
     /// The first one's header.
@@ -60,7 +60,8 @@ pub struct IncomingRun<P> {
     pub source: IpAddr,
     /// DSCP and ECN.
     pub traffic_class: u8,
-    /// Their [`Payloads`](crate::memory::Payloads), whose ICRCs have been verified.
+    /// Their [`Payloads`](crate::memory::Payloads), in a train each with its target. Their ICRCs have
+    /// been verified.
     pub payloads: P,
 }
 
@@ -139,6 +140,19 @@ pub trait Outlet {
             packet.advance();
         }
         Ok(count)
+    }
+
+    /// Takes some from the start of `writes` at once, if it can, and says how many. Their packets are
+    /// like `first`, which stands for the first of them, but for their rising PSNs, targets and payloads.
+    fn send_train<'a>(
+        &mut self,
+        _first: &Transmit<'_>,
+        _writes: impl Iterator<Item = (Remote, Source<'a>)>,
+    ) -> u32
+    where
+        Self: Sized,
+    {
+        0
     }
 }
 

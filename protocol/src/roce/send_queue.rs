@@ -10,7 +10,7 @@ use super::{
     Status, Transmit, Verb, limits,
 };
 use crate::memory::{
-    Access, Atomic, Fault, Memory, Payloads, Regions, Source, scatter, scatter_run,
+    Access, Atomic, Fault, Memory, Payloads, Regions, Source, Span, scatter, scatter_run,
 };
 use crate::wire::Chunks;
 use crate::wire::roce::{Deth, Mtu, Operation, Position, Qpn, Reth, Service};
@@ -212,7 +212,7 @@ impl SendQueue {
         sequence: u64,
         packets: u32,
     ) -> Result<Transmit<'_>, Fault> {
-        let spans = self.queue.spans(request);
+        let (inline, spans) = self.sources(request);
         if !cx.shared.regions.are_usable(spans) {
             return Err(Fault);
         }
@@ -250,13 +250,32 @@ impl SendQueue {
             // Both senders leave these to `run_local`.
             Verb::Bind(_) | Verb::Invalidate(_) => return Err(Fault),
         };
-        let inline = &self.inline[(request.slot * self.max_inline) as usize..];
         let payload = Source::new(inline, spans, offset, if verb.returns_data() { 0 } else { len });
         let mut packet = flow.packet(sequence, operation, payload);
         let uses_receive = !verb.fetches() && !matches!(verb, Verb::Write { immediate: None, .. });
         packet.header.bth.solicited =
             flags.contains(Flags::SOLICITED) && position.is_last() && uses_receive;
         Ok(packet)
+    }
+
+    /// The target and the payload of a request that is a plain WRITE, and whose memory is still there.
+    #[inline(always)]
+    pub(super) fn as_write(
+        &self,
+        cx: &Context<'_>,
+        request: &Request,
+    ) -> Option<(Remote, Source<'_>)> {
+        let Verb::Write { to, immediate: None } = request.detail.verb else { return None };
+        let (inline, spans) = self.sources(request);
+        cx.shared
+            .regions
+            .are_usable(spans)
+            .then_some((to, Source::new(inline, spans, 0, request.len)))
+    }
+
+    #[inline(always)]
+    fn sources(&self, request: &Request) -> (&[u8], &[Span]) {
+        (&self.inline[(request.slot * self.max_inline) as usize..], self.queue.spans(request))
     }
 
     /// Stores what came back for a READ or an atomic.

@@ -13,7 +13,7 @@ pub(super) const ICRC_LEN: usize = 4;
 /// Both protocols' first header is at least this long.
 const TRANSPORT_START: usize = 12;
 /// The CRC of any bytes that end in their own.
-const RESIDUE: u32 = 0x2144_DF1C;
+pub(super) const RESIDUE: u32 = 0x2144_DF1C;
 
 static IPV4_EFFECTS: [Effect; 6] = effects_of(IPV4_VARIANT);
 static IPV6_EFFECTS: [Effect; 7] = effects_of(IPV6_VARIANT);
@@ -76,7 +76,7 @@ impl Seal {
     /// The initial value that gives an IP packet, just as it is, the CRC of its masked self. A masked
     /// copy of its headers would cost a stall and a CRC of its own.
     #[inline(always)]
-    fn for_unmasked(self, packet: &[u8], ip_len: usize) -> u32 {
+    pub(super) fn for_unmasked(self, packet: &[u8], ip_len: usize) -> u32 {
         let (outer, transport) = match ip_len {
             Ipv4Header::MIN_LEN => (masking(packet, &IPV4_VARIANT, &IPV4_EFFECTS), &BTH_EFFECTS[0]),
             _ => (masking(packet, &IPV6_VARIANT, &IPV6_EFFECTS), &BTH_EFFECTS[1]),

@@ -274,6 +274,7 @@ pub(crate) fn check(case: &Case, drops: impl FnMut(&Sent) -> bool + 'static) {
                 (Some(Duration::from_micros(150)), if is_harsh { 60 } else { 7 });
             options.receive.rnr_delay = RnrDelay::from_code(3);
             options.receive.spread.chunk = case.chunk;
+            options.receive.packs_short = case.chunk > 1 && side == Side::A;
         })
     });
     net.connect(&at_a, &at_b);

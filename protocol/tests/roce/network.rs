@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::memory::{Fault, Source};
-use anyrdma_protocol::roce::{Incoming, IncomingRun, Outlet, RouteId, Transmit};
+use anyrdma_protocol::roce::{Incoming, IncomingRun, Outlet, Remote, RouteId, Transmit};
 use anyrdma_protocol::wire::ip::{
     DSCP_TRIMMED, Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking,
 };
 use anyrdma_protocol::wire::roce::{
-    Bth, Header, Operation, Outgoing, Packet, Psn, Run, Service, Syndrome, has_valid_icrc, trimmed,
+    Bth, Header, Operation, Outgoing, Packet, Psn, Run, Service, Syndrome, Train, has_valid_icrc,
+    trimmed,
 };
 
 use crate::host::{Host, Options, Ram};
@@ -55,7 +56,8 @@ pub(crate) struct Network {
     pub(crate) random: fastrand::Rng,
     /// Every packet that either side has sent.
     pub(crate) log: Vec<Sent>,
-    /// Whether packets that arrive together are offered to their device as runs.
+    /// Whether packets that arrive together are offered to their device as runs and trains, and
+    /// whether links take trains.
     pub(crate) joins_runs: bool,
     pub(crate) taken_in_runs: u32,
     /// Drops the packets for which it returns true.
@@ -68,6 +70,7 @@ pub(crate) struct Network {
 struct Link<'a> {
     envelope: Envelope,
     ram: &'a Ram,
+    takes_trains: bool,
     frames: Vec<(Header, u8, Option<u8>, Vec<u8>)>,
 }
 
@@ -91,6 +94,27 @@ impl Outlet for Link<'_> {
             frame,
         ));
         Ok(())
+    }
+
+    fn send_train<'a>(
+        &mut self,
+        first: &Transmit<'_>,
+        writes: impl Iterator<Item = (Remote, Source<'a>)>,
+    ) -> u32 {
+        if !self.takes_trains || self.send(first).is_err() {
+            return 0;
+        }
+        let ((.., pattern), before) = (self.frames.pop().unwrap(), self.frames.len());
+        let Some(mut train) = Train::like(&pattern) else { return 0 };
+        for (Remote { address, key }, mut payload) in writes.take(BURST - before) {
+            let mut frame = vec![0; pattern.len()];
+            payload.read(self.ram, train.stamp(&mut frame, address, key)).unwrap();
+            train.seal(&mut frame);
+            let packet = Packet::parse(&Datagram::parse_usual(&frame).unwrap()).unwrap();
+            let (header, first_byte) = (packet.header, packet.payload.head().first().copied());
+            self.frames.push((header, first.path.0, first_byte, frame));
+        }
+        (self.frames.len() - before) as u32
     }
 }
 
@@ -192,9 +216,9 @@ impl Network {
     }
 
     fn transmit(&mut self, from: Side) {
-        let (now, envelope) = (self.now, self.envelope(from));
+        let (now, envelope, takes_trains) = (self.now, self.envelope(from), self.joins_runs);
         let host = self.host(from);
-        let mut link = Link { envelope, ram: &host.ram, frames: Vec::new() };
+        let mut link = Link { envelope, ram: &host.ram, takes_trains, frames: Vec::new() };
         host.device.poll_replies(now, &mut link);
         host.device.poll_transmit(now, usize::MAX, &mut link);
         for (header, path, first_byte, frame) in link.frames {
@@ -236,6 +260,7 @@ impl Network {
                 host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram);
                 if self.joins_runs {
                     self.deliver_run(from, &datagram);
+                    self.deliver_train(from, frame, &datagram);
                 }
             }
             (_, Some(bth)) => host.device.handle_trimmed(now, datagram.source, &bth),
@@ -262,10 +287,25 @@ impl Network {
         let (source, traffic_class) = (last.source, last.traffic_class);
         let host = if from == Side::A { &mut self.b } else { &mut self.a };
         let run = IncomingRun { bth: run.bth, source, traffic_class, payloads };
-        for _ in 0..host.device.handle_run(now, run, &mut host.ram) {
-            self.in_flight.pop_first();
-            self.taken_in_runs += 1;
-        }
+        let taken = host.device.handle_run(now, run, &mut host.ram);
+        self.on_taken(taken);
+    }
+
+    /// As a ring in which the frames behind `frame` wait with it.
+    fn deliver_train(&mut self, from: Side, frame: &[u8], last: &Datagram<'_>) {
+        let Some(mut train) = Train::after(frame) else { return };
+        let (now, bth, Datagram { source, traffic_class, .. }) = (self.now, train.bth(), *last);
+        let due = self.in_flight.iter().take_while(|(key, it)| key.0 <= now && it.0 == from);
+        let payloads = due.map_while(|(_, (_, frame))| train.open(frame));
+        let host = if from == Side::A { &mut self.b } else { &mut self.a };
+        let train = IncomingRun { bth, source, traffic_class, payloads };
+        let taken = host.device.handle_train(now, train, &mut host.ram);
+        self.on_taken(taken);
+    }
+
+    fn on_taken(&mut self, count: u32) {
+        (0..count).for_each(|_| drop(self.in_flight.pop_first()));
+        self.taken_in_runs += count;
     }
 
     /// Moves to the next moment at which something happens. Returns false if there is none.

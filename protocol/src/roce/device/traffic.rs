@@ -8,9 +8,11 @@ use crate::congestion::Control;
 use crate::memory::{Memory, Payloads};
 use crate::roce::intake::stream_of;
 use crate::roce::port::{Step, payload_in};
+use crate::roce::queue_pair::QueuePair;
+use crate::roce::resources::Resources;
 use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
 use crate::schedule::Seat;
-use crate::wire::roce::{Bth, Opcode, Operation, Qpn};
+use crate::wire::roce::{Bth, Opcode, Operation, Qpn, Reth};
 
 impl Device {
     /// Takes one packet. Whatever is wrong with it is counted, and answered if the protocol says so.
@@ -55,10 +57,29 @@ impl Device {
         run: IncomingRun<impl Payloads>,
         memory: &mut impl Memory,
     ) -> u32 {
-        let qpn = run.bth.dest_qp;
+        self.take_at(run.bth.dest_qp, |it, shared| it.handle_run(now, shared, run, memory))
+    }
+
+    /// The same for a [`Train`](crate::wire::roce::Train) of WRITEs.
+    #[inline]
+    pub fn handle_train<'a>(
+        &mut self,
+        now: Instant,
+        train: IncomingRun<impl Iterator<Item = (Reth, &'a [u8])>>,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        self.take_at(train.bth.dest_qp, |it, shared| it.handle_train(now, shared, train, memory))
+    }
+
+    #[inline(always)]
+    fn take_at(
+        &mut self,
+        qpn: Qpn,
+        take: impl FnOnce(&mut QueuePair, &mut Resources) -> u32,
+    ) -> u32 {
         let Some(entry) = find(&mut self.queue_pairs, qpn) else { return 0 };
         self.shares.turn_to(usize::from(qpn.index()), &self.shared.counters);
-        let taken = entry.queue_pair.handle_run(now, &mut self.shared, run, memory);
+        let taken = take(&mut entry.queue_pair, &mut self.shared);
         self.shared.counters.rx_packets += u64::from(taken);
         self.settle(qpn.index().into());
         taken

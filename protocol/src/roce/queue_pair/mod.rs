@@ -57,6 +57,7 @@ pub(super) struct QueuePair {
     flow: Flow,
     pub(super) max_window: u32,
     spread: Spread,
+    packs_short: bool,
     /// The congestion algorithm's receiver half: the peer's if it has named one, and else our own.
     receiver: Option<usize>,
     /// On RC, unless the extension is off.
@@ -87,6 +88,7 @@ impl QueuePair {
             },
             max_window: 1,
             spread: Spread::default(),
+            packs_short: false,
             receiver: None,
             discovery: None,
             sends: SendQueue::new(&spec)?,
@@ -215,8 +217,8 @@ impl QueuePair {
             traffic_class |= if needs.contains(Needs::ECN) { ECN_CAPABLE } else { 0 };
         }
         self.flow = Flow { peer, mtu: settings.mtu, traffic_class, ..self.flow };
-        (self.max_window, self.spread) =
-            (settings.max_window.unwrap_or(max_window), settings.spread);
+        self.max_window = settings.max_window.unwrap_or(max_window);
+        (self.spread, self.packs_short) = (settings.spread, settings.packs_short);
         if service == Service::Rc {
             let link = self.link(shared);
             self.receiver = shared.receivers.join(&*self.spec.congestion, &link);
@@ -246,6 +248,7 @@ impl QueuePair {
             let paths = if paths.reorders() { &Single as &dyn Policy } else { &**paths };
             let mut ledger = Ledger::new(first, link, sender, paths.chooser(self.flow.path));
             ledger.meter_if(shared.tuning.meters);
+            ledger.packs_short = self.packs_short;
             Outbound::Reliable(Box::new(Requester::new(settings, ledger)))
         } else {
             Outbound::Unreliable(Streamer::default())

@@ -1,5 +1,7 @@
 //! The short way in and out, for packets from the middle of a message and for trains of short ones.
 
+use std::net::IpAddr;
+
 use super::{Inbound, Outbound, QueuePair};
 use crate::Instant;
 use crate::congestion::{Arrival, Feedback};
@@ -7,9 +9,10 @@ use crate::memory::{Memory, Payloads};
 use crate::roce::intake::flow_id;
 use crate::roce::port::cost;
 use crate::roce::resources::Resources;
-use crate::roce::{IncomingRun, Outlet};
+use crate::roce::{IncomingRun, Outlet, State};
 use crate::wire::extension::Stream;
 use crate::wire::ip::ECN_MARKED;
+use crate::wire::roce::{Bth, Reth};
 
 impl QueuePair {
     /// Follows a packet with up to `most` cheap ones, within `allowance`. Returns how many, and their cost.
@@ -54,10 +57,7 @@ impl QueuePair {
         IncomingRun { bth, source, traffic_class, payloads }: IncomingRun<impl Payloads>,
         memory: &mut impl Memory,
     ) -> u32 {
-        let is_plain = bth.opcode.is_rc_middle()
-            && !bth.ack_request
-            && traffic_class & ECN_MARKED != ECN_MARKED;
-        if !(is_plain && self.serves(bth.opcode) && self.is_peer(source, &bth)) {
+        if !(bth.opcode.is_rc_middle() && self.needs_no_decision(source, traffic_class, &bth)) {
             return 0;
         }
         let (cx, mtu) = (&mut self.context(now, shared), self.flow.mtu);
@@ -71,13 +71,55 @@ impl QueuePair {
             }
             _ => 0,
         };
-        shared.counters.rx_bytes += u64::from(taken) * u64::from(mtu.bytes());
+        self.on_taken(now, shared, stream, (taken, mtu.bytes()));
+        taken
+    }
+
+    /// Returns how many of its WRITEs it has taken.
+    #[inline]
+    pub(in crate::roce) fn handle_train<'a>(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        train: IncomingRun<impl Iterator<Item = (Reth, &'a [u8])>>,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let IncomingRun { bth, source, traffic_class, payloads } = train;
+        let is_plain = bth.opcode.is_write_only()
+            && self.needs_no_decision(source, traffic_class, &bth)
+            && (self.has_received || self.state != State::ReadyToReceive);
+        let cx = &mut self.context(now, shared);
+        let (true, Inbound::Reliable(responder)) = (is_plain, &mut self.inbound) else { return 0 };
+        let mut each = None;
+        let writes =
+            payloads.take_while(|(target, _)| *each.get_or_insert(target.len) == target.len);
+        let taken = responder.handle_train(cx, &self.inbox, (&bth, writes), self.flow.mtu, memory);
+        self.on_taken(now, shared, Stream::Requests, (taken, each.unwrap_or(0)));
+        taken
+    }
+
+    #[inline]
+    fn needs_no_decision(&self, source: IpAddr, traffic_class: u8, bth: &Bth) -> bool {
+        !bth.ack_request
+            && traffic_class & ECN_MARKED != ECN_MARKED
+            && self.serves(bth.opcode)
+            && self.is_peer(source, bth)
+    }
+
+    /// Counts so many packets, each with `bytes` of payload.
+    #[inline]
+    fn on_taken(
+        &self,
+        now: Instant,
+        shared: &mut Resources,
+        stream: Stream,
+        (packets, bytes): (u32, u32),
+    ) {
+        shared.counters.rx_bytes += u64::from(packets) * u64::from(bytes);
         if let Some(receiver) = self.receiver {
             let half = shared.receivers.get(receiver);
-            let arrival =
-                Arrival { bytes: mtu.bytes(), marked: false, feedback: Feedback::default() };
-            (0..taken).for_each(|_| half.on_data(now, flow_id(self.qpn, stream), &arrival));
+            let arrival = Arrival { bytes, marked: false, feedback: Feedback::default() };
+            (0..packets).for_each(|_| half.on_data(now, flow_id(self.qpn, stream), &arrival));
         }
-        taken
     }
 }

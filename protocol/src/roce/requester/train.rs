@@ -46,15 +46,23 @@ impl Requester {
         };
         let count = room.min(most).min((allowance / cost(len)).saturating_sub(1));
         let mut sent = 0;
-        for request in queue.iter_from(self.cursor).take(count as usize) {
+        let mut takes_trains = true;
+        while sent < count && outlet.has_room(flow.peer.route) {
+            let index = self.cursor + sent as usize;
+            let Some(request) = queue.get(index) else { break };
             let Ok(mut packet) = queue.packet(cx, flow, request, request.detail.first, 1) else {
                 break;
             };
             packet.path = path;
-            if !outlet.has_room(flow.peer.route) || outlet.send(&packet).is_err() {
+            if takes_trains {
+                let rest = queue.iter_from(index).take((count - sent) as usize);
+                let taken = outlet.send_train(&packet, rest.map_while(|it| queue.as_write(cx, it)));
+                (sent, takes_trains) = (sent + taken, taken > 0);
+            } else if outlet.send(&packet).is_ok() {
+                sent += 1;
+            } else {
                 break;
             }
-            sent += 1;
         }
         if sent > 0 {
             self.ledger.on_run(cx.now, (sent, len), backlog - u64::from(sent * len));

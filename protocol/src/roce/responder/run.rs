@@ -1,4 +1,4 @@
-//! Packets from the middle of a message, which are handled together as long as none needs a decision.
+//! Runs and trains: packets that are handled together as long as none needs a decision.
 
 use super::Responder;
 use crate::memory::{Access, Memory, Payloads, Source};
@@ -6,7 +6,7 @@ use crate::roce::inbox::Inbox;
 use crate::roce::port::Flow;
 use crate::roce::resources::Context;
 use crate::roce::{Outlet, Transmit};
-use crate::wire::roce::{Bth, Mtu, Operation, Position, Psn};
+use crate::wire::roce::{Bth, Mtu, Operation, Position, Psn, Reth};
 
 impl Responder {
     /// Executes the next packets of a SEND or a WRITE, short of its last. Returns how many.
@@ -19,11 +19,39 @@ impl Responder {
         mtu: Mtu,
         memory: &mut impl Memory,
     ) -> u32 {
+        self.take_from(cx, bth.psn, |cx| {
+            inbox.accept_run(cx, (bth.opcode.is_write_middle(), payloads), mtu, memory)
+        })
+    }
+
+    /// Executes whole WRITEs, each of one packet. Returns how many.
+    #[inline]
+    pub(in crate::roce) fn handle_train<'a>(
+        &mut self,
+        cx: &mut Context<'_>,
+        inbox: &Inbox,
+        (bth, writes): (&Bth, impl Iterator<Item = (Reth, &'a [u8])>),
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> u32 {
+        let taken = self.take_from(cx, bth.psn, |cx| inbox.accept_train(cx, writes, mtu, memory));
+        self.msn = self.msn.wrapping_add(taken);
+        taken
+    }
+
+    /// If `first` is due and nothing else waits, counts the packets that `accept` takes from there on.
+    #[inline(always)]
+    fn take_from(
+        &mut self,
+        cx: &mut Context<'_>,
+        first: Psn,
+        accept: impl FnOnce(&Context<'_>) -> u32,
+    ) -> u32 {
         let is_in_order = self.intake.as_ref().is_none_or(|intake| intake.is_in_order());
-        if bth.psn != Psn::of(self.expected) || self.refused || !is_in_order {
+        if first != Psn::of(self.expected) || self.refused || !is_in_order {
             return 0;
         }
-        let taken = inbox.accept_run(cx, (bth.opcode.is_write_middle(), payloads), mtu, memory);
+        let taken = accept(cx);
         self.expected += u64::from(taken);
         if let Some(intake) = self.intake.as_mut().filter(|_| taken > 0) {
             intake.on_run(cx, self.expected);

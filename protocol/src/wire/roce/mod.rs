@@ -6,6 +6,7 @@ mod numbers;
 mod opcode;
 mod packet;
 mod run;
+mod train;
 
 pub use aeth::{Aeth, Nak, RnrDelay, Syndrome};
 pub use header::{Bth, Deth, Header, Operation, Reth};
@@ -15,6 +16,7 @@ pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
 pub use packet::{Outgoing, Packet, has_valid_icrc, trimmed};
 pub use run::Run;
+pub use train::Train;
 
 /// The UDP destination port, in both directions.
 pub const PORT: u16 = 4791;

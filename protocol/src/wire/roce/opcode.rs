@@ -130,6 +130,11 @@ impl Opcode {
         self.0 == code::WRITE_MIDDLE
     }
 
+    #[inline]
+    pub(crate) const fn is_write_only(self) -> bool {
+        self.0 == code::WRITE_ONLY
+    }
+
     /// The service, if it is one of ours and has this operation.
     #[inline]
     pub const fn service(self) -> Option<Service> {

@@ -161,8 +161,7 @@ impl QueuePair {
         let options = &self.options;
         let peer = route.map(|route| Peer { route: route.id, ip: theirs.ip, qpn: theirs.qpn });
         let mut receive = ReceiveSettings::new(peer, theirs.mtu.min(self.address.mtu), theirs.psn);
-        receive.max_window = route.map(|route| route.max_window);
-        receive.spread = route.map(|route| route.spread).unwrap_or_default();
+        route.iter().for_each(|route| route.describe_to(&mut receive));
         (receive.max_reads, receive.rnr_delay, receive.traffic_class) =
             (options.max_reads, options.rnr_delay, options.traffic_class);
         let mut send = SendSettings::new(psn);

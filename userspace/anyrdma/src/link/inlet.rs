@@ -8,7 +8,7 @@ use anyrdma_protocol::memory::{Fault, Payloads};
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
-use anyrdma_protocol::wire::roce::{self, Packet};
+use anyrdma_protocol::wire::roce::{self, Packet, Reth};
 use anyrdma_protocol::wire::sounding::Sounding;
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
@@ -130,7 +130,20 @@ impl Inlet<'_> {
         }
     }
 
-    /// The same for Unified Bus.
+    /// The same for a train of WRITEs.
+    #[inline]
+    pub(super) fn train<'a>(
+        &mut self,
+        to: IpAddr,
+        train: IncomingRun<impl Iterator<Item = (Reth, &'a [u8])>>,
+    ) -> u32 {
+        match self.admits_run(train.source, to) {
+            true => self.device.handle_train(self.now, train, &mut HostMemory),
+            false => 0,
+        }
+    }
+
+    /// The same for a run of Unified Bus.
     #[inline]
     pub(super) fn ub_run(&mut self, to: IpAddr, run: ub::IncomingRun<'_, impl Payloads>) -> u32 {
         match (self.admits_run(run.source, to), &mut self.ub) {

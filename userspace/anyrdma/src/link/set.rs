@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::roce::{self, Device, Outlet, RouteId, Transmit};
+use anyrdma_protocol::roce::{self, Device, Outlet, ReceiveSettings, Remote, RouteId, Transmit};
 use anyrdma_protocol::ub;
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Qpn;
@@ -37,6 +37,15 @@ pub struct Route {
     pub max_window: u32,
     /// How finely its link spreads packets.
     pub spread: Spread,
+    packs_short: bool,
+}
+
+impl Route {
+    /// Tells a connection what its link is like.
+    pub fn describe_to(&self, settings: &mut ReceiveSettings) {
+        settings.max_window = Some(self.max_window);
+        (settings.spread, settings.packs_short) = (self.spread, self.packs_short);
+    }
 }
 
 /// What a route is made of.
@@ -132,13 +141,13 @@ impl Links {
     pub(crate) fn set_route(&mut self, Way { link, envelope, prefers_shm }: Way) -> Result<Route> {
         let endpoint = (link == LinkKind::Shm).then(|| envelope.destination_mac());
         let key = Key { addresses: envelope.addresses(), endpoint, prefers_shm };
-        let link = self.index_of(link);
+        let (link, packs_short) = (self.index_of(link), link == LinkKind::Shm);
         let (max_window, spread) = (self.links[link].max_window(), self.links[link].spread());
         let route = Entry { link, envelope, prefers_shm };
         if let Some(&id) = self.route_ids.get(&key) {
             self.routes[id.0 as usize] = route;
             self.renewals += 1;
-            return Ok(Route { id, max_window, spread });
+            return Ok(Route { id, max_window, spread, packs_short });
         }
         let id = RouteId(self.routes.len() as u32);
         if id.0 == MAX_ROUTES {
@@ -151,7 +160,7 @@ impl Links {
         }
         self.routes.push(route);
         self.route_ids.insert(key, id);
-        Ok(Route { id, max_window, spread })
+        Ok(Route { id, max_window, spread, packs_short })
     }
 
     #[inline(always)]
@@ -357,6 +366,22 @@ impl Outlet for Links {
         let observers = (&mut self.pacer, &mut self.capture);
         Ok(stage_run(&mut self.links[*link], envelope, (&mut packet, count), observers))
     }
+
+    #[inline(always)]
+    fn send_train<'a>(
+        &mut self,
+        first: &Transmit<'_>,
+        writes: impl Iterator<Item = (Remote, Source<'a>)>,
+    ) -> u32 {
+        let Entry { link, envelope, .. } = &self.routes[first.route.0 as usize];
+        match self.links[*link].as_shm() {
+            Some(shm) if !goes_singly(&self.pacer, &self.capture) => {
+                self.unflushed |= 1 << link;
+                shm.send_train(envelope, first, writes)
+            }
+            _ => 0,
+        }
+    }
 }
 
 impl ub::Outlet for Links {
@@ -395,8 +420,7 @@ fn stage_run(
     (packet, count): (&mut impl Packet, u32),
     (pacer, capture): (&mut Option<Pacer>, &mut Capture),
 ) -> u32 {
-    // A capture needs whole frames, and a pacer counts each.
-    let goes_singly = capture.is_on() || pacer.is_some();
+    let goes_singly = goes_singly(pacer, capture);
     let mut sent = 0;
     while sent < count && link.has_room(envelope) && link.stage(envelope, packet, capture).is_ok() {
         charge(pacer, envelope, packet);
@@ -407,6 +431,12 @@ fn stage_run(
         }
     }
     sent
+}
+
+/// A capture needs whole frames, and a pacer counts each.
+#[inline(always)]
+fn goes_singly(pacer: &Option<Pacer>, capture: &Capture) -> bool {
+    capture.is_on() || pacer.is_some()
 }
 
 #[inline(always)]

@@ -83,7 +83,7 @@ fn receive_settings(qp: &Qp, set: &ibv_qp_attr, port_mtu: Mtu) -> Result<Receive
         let (nic, qpn) = (&qp.domain.context.nic, Qpn::new(set.dest_qp_num));
         let (route, ip) = address::resolve(nic, &set.ah_attr, Some(qpn), settings.mtu)?;
         settings.peer = Some(Peer { route: route.id, ip, qpn });
-        (settings.max_window, settings.spread) = (Some(route.max_window), route.spread);
+        route.describe_to(&mut settings);
         settings.max_reads = reads(set.max_dest_rd_atomic);
         settings.traffic_class = set.ah_attr.grh.traffic_class;
     }

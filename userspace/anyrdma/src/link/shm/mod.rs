@@ -12,6 +12,7 @@ mod ring;
 mod roster;
 mod run;
 mod stores;
+mod train;
 mod tray;
 mod writers;
 
@@ -21,8 +22,9 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
-use anyrdma_protocol::memory::Fault;
+use anyrdma_protocol::memory::{Fault, Source};
 use anyrdma_protocol::multipath::PathId;
+use anyrdma_protocol::roce::{Remote, Transmit};
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
@@ -85,7 +87,7 @@ impl ShmLink {
             last_look: Instant::ZERO,
             last_traffic: Instant::ZERO,
             max_window: ((member.layout.ring_size() - ring::HEADROOM) / record) as u32,
-            spread: Spread { chunk: config.chunk.unwrap_or(16), paths: 1 },
+            spread: Spread { chunk: config.chunk.unwrap_or(64), paths: 1 },
             tag_type: config.tag_type,
             damaged: 0,
             attention,
@@ -106,6 +108,17 @@ impl ShmLink {
     /// Sends a finished frame at once. Like any other, it may be lost.
     pub(crate) fn pass(&mut self, slot: u8, frame: &[u8]) {
         self.writing().pass(slot, frame);
+    }
+
+    /// See [`Outlet::send_train`](anyrdma_protocol::roce::Outlet::send_train).
+    #[inline]
+    pub(super) fn send_train<'a>(
+        &mut self,
+        envelope: &Envelope,
+        first: &Transmit<'_>,
+        writes: impl Iterator<Item = (Remote, Source<'a>)>,
+    ) -> u32 {
+        self.writing().send_train(envelope, first, writes)
     }
 
     #[inline]
@@ -138,9 +151,13 @@ impl ShmLink {
                     inlet.unsorted(frame, is_verified, writing);
                     let len = frame.len();
                     budget = budget.saturating_sub(len);
+                    let may_lead_train = len < ring::BULK && reader.has_more();
+                    let ring = (memory, &mut *reader, &mut *self.record);
                     if is_verified {
-                        let ring = (memory, &mut *reader, &mut *self.record);
                         budget = budget.saturating_sub(run::follow(ring, len, budget, inlet));
+                    } else if may_lead_train {
+                        let taken = train::follow(ring, len, inlet);
+                        (count, budget) = (count + taken, budget.saturating_sub(taken * len));
                     }
                     count = if budget == 0 { RECEIVE_BATCH } else { count + 1 };
                 }
@@ -206,7 +223,7 @@ impl Link for ShmLink {
     }
 
     fn batch(&self) -> usize {
-        32
+        64
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -55,6 +55,12 @@ impl Record {
     pub(super) fn frame(&mut self, len: usize) -> &mut [u8] {
         &mut self.0[frame_start(len)..][..len]
     }
+
+    /// Room for as many short frames as fit, each in a record of its own.
+    #[inline]
+    pub(super) fn frames(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
+        self.0.chunks_exact_mut(record_len(len)).map(move |record| &mut record[PREFIX..][..len])
+    }
 }
 
 impl Ring {
@@ -156,6 +162,22 @@ impl Writer {
             (offset, room) if room == bytes.len() && room < LONG => memory.write(offset, bytes),
             _ => self.write_long(memory, bytes),
         }
+        self.head = self.head.wrapping_add(bytes.len() as u64);
+    }
+
+    /// Adds the first `count` of `record`'s [frames](Record::frames). The ring must not be full.
+    #[inline]
+    pub(super) fn push_all(
+        &mut self,
+        memory: &SharedMemory,
+        record: &mut Record,
+        (len, count): (usize, usize),
+    ) {
+        let bytes = &mut record.0[..count * record_len(len)];
+        for record in bytes.chunks_exact_mut(record_len(len)) {
+            record[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
+        }
+        self.write_long(memory, bytes);
         self.head = self.head.wrapping_add(bytes.len() as u64);
     }
 
@@ -294,7 +316,7 @@ impl Reader {
         if self.head == self.tail {
             self.tray.on_empty();
         }
-        self.head != self.tail
+        self.has_more()
     }
 
     /// Copies out the next frame that the last look has found.
@@ -340,14 +362,40 @@ impl Reader {
     /// until they are [skipped](Self::skip).
     #[inline]
     pub(super) fn alike(&self, memory: &SharedMemory, len: usize) -> impl Iterator<Item = usize> {
-        let waiting = self.head.wrapping_sub(self.tail);
-        // Where the tray stands in, the ring still has a record from its last lap.
-        let is_plain = waiting <= self.ring.size as u64 && !self.tray.is_full();
-        let (start, room) =
-            self.ring.locate(self.tail, if is_plain { waiting as usize } else { 0 });
+        let (start, room) = self.plain_stretch();
         let records = (0..room / record_len(len)).map(move |nth| start + nth * record_len(len));
         let alike = records.take_while(move |&at| load_prefix(memory, at) == len as u64);
         alike.map(move |at| at + frame_start(len))
+    }
+
+    /// The same for short frames, of which it copies out as many as `record` holds.
+    #[inline]
+    pub(super) fn peek<'a>(
+        &self,
+        memory: &SharedMemory,
+        record: &'a mut Record,
+        len: usize,
+    ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let (start, room) = self.plain_stretch();
+        let bytes = &mut record.0[..room.min(MAX_RECORD)];
+        memory.read(start, bytes);
+        let records = bytes.chunks_exact(record_len(len));
+        records.map_while(move |it| Some(&it.strip_prefix(&(len as u64).to_le_bytes())?[..len]))
+    }
+
+    /// Whether the last look has found more than has been taken.
+    #[inline]
+    pub(super) fn has_more(&self) -> bool {
+        self.head != self.tail
+    }
+
+    /// Where the next records start, and how many of their bytes lie there in one piece.
+    #[inline]
+    fn plain_stretch(&self) -> (usize, usize) {
+        let waiting = self.head.wrapping_sub(self.tail);
+        // Where the tray stands in, the ring still has a record from its last lap.
+        let is_plain = waiting <= self.ring.size as u64 && !self.tray.is_full();
+        self.ring.locate(self.tail, if is_plain { waiting as usize } else { 0 })
     }
 
     /// Goes past so many of the frames that are [`alike`](Self::alike).

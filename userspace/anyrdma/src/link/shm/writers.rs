@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::memory::{Fault, Memory};
+use anyrdma_protocol::memory::{Fault, Memory, Source};
+use anyrdma_protocol::roce::{Remote, Transmit};
 use anyrdma_protocol::wire::ip::{Envelope, Marking};
 use anyrdma_protocol::wire::{ChunksMut, restamp};
 
 use super::attention::Attention;
 use super::layout::{Ring, SEATS, Seat};
 use super::ring::{BULK, Hole, ICRC, Record, Writer};
-use super::{Member, SOURCE_PORT};
+use super::{Member, SOURCE_PORT, train};
 use crate::capture::Capture;
 use crate::link::{Egress, Outline, Packet};
 use crate::memory::{HostMemory, SharedMemory, is_made_of_crc_blocks, should_copy_with_crc};
@@ -186,6 +187,29 @@ impl Writing<'_> {
             packet.advance();
         }
         count
+    }
+
+    /// Takes as much of a train as one [`Record`] holds, unless it would be lost or find the ring full.
+    #[inline(always)]
+    pub(super) fn send_train<'a>(
+        &mut self,
+        envelope: &Envelope,
+        first: &Transmit<'_>,
+        writes: impl Iterator<Item = (Remote, Source<'a>)>,
+    ) -> u32 {
+        let Outline { slot, frame_len: len, .. } = first.outline(envelope);
+        let writer = self.member.occupied(slot).and_then(|seat| self.writers.to(seat));
+        if len >= BULK || !writer.is_some_and(|writer| writer.has_room()) {
+            return 0;
+        }
+        let count = train::build(&mut self.writers.record, len, (envelope, first), writes);
+        if count > 0 {
+            self.push_by(slot, len, |writer, memory, record| {
+                writer.push_all(memory, record, (len, count));
+                true
+            });
+        }
+        count as u32
     }
 
     /// Has `push` add a frame of `len` bytes, or counts why not. Returns false if that does.
