@@ -1,14 +1,23 @@
 //! `listen` and `connect` in the Rust API.
 
+use std::io::Read;
 use std::net::SocketAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::{self, net::UnixDatagram};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use anyrdma::raw::cm::Port;
 use anyrdma::{
     Cause, Connection, Endpoint, Error, GRH_LEN, LinkChoice, Listener, Reason, Request, Service,
 };
 use anyrdma_lab::Pair;
 use anyrdma_netns_tests::*;
+use anyrdma_protocol::Instant;
+use anyrdma_protocol::roce::cm::{Addresses, Event, Manager, Offer, PortSpace};
+use anyrdma_protocol::wire::ip::{Envelope, Marking};
+use anyrdma_protocol::wire::roce::{Mtu, Outgoing};
 
 fn endpoints(pair: &Pair, link: LinkChoice) -> [Endpoint; 2] {
     [&pair.a, &pair.b].map(|host| open_with(host, |config| config.link = link))
@@ -154,4 +163,40 @@ fn an_endpoint_reaches_itself_and_its_neighbours_once_loopback_is_up() {
         client.wait();
         assert!(copy.to_vec() == bytes && server.qp.link() == Some(anyrdma::LinkKind::Udp));
     }
+}
+
+/// A client's first frame to a UD listener at `server`.
+fn lookup_frame(client: SocketAddr, server: SocketAddr) -> Vec<u8> {
+    let (mut manager, now) = (Manager::new(9, Mtu::MIN, 1), Instant::ZERO);
+    let (hosts, space) = ((client.ip(), server.ip()), PortSpace::UDP);
+    let addresses = Addresses { space, client, server };
+    manager.connect(now, hosts, addresses, (None, Offer::default()), &[]).unwrap();
+    let lookup = manager.poll_transmit(now).unwrap();
+    let envelope = Envelope::new(([0; 6], hosts.0), ([0; 6], hosts.1)).unwrap();
+    let outgoing = Outgoing::new(&envelope, &lookup.header, lookup.payload.len());
+    let mut frame = vec![0; outgoing.frame_len()];
+    let marking = Marking { source_port: 0xC000, traffic_class: 0 };
+    let fill = |part: &mut [u8]| (&lookup.payload[..]).read_exact(part);
+    outgoing.emit(&mut frame.as_mut_slice().into(), marking, fill).unwrap();
+    frame
+}
+
+#[test]
+fn a_request_that_is_passed_on_between_bind_and_listen_waits_for_the_listener() {
+    let pair = pair();
+    let far = open_with(&pair.b, |config| config.link = LinkChoice::Udp);
+    let claim =
+        |port| Port::claim(&far, PortSpace::UDP, (pair.b.ipv4, port).into(), false).unwrap();
+    let port = claim(7000);
+    let frame = lookup_frame((pair.a.ipv4, 1).into(), port.address());
+    let name = format!("anyrdma/port/{:x}/{}", PortSpace::UDP.0, port.address());
+    let mailbox = unix::net::SocketAddr::from_abstract_name(name).unwrap();
+    let sender = pair.b.namespace.run(UnixDatagram::unbound).unwrap().unwrap();
+    sender.send_to_addr(&frame, &mailbox).unwrap();
+    // The thread that serves a claim reads the mailboxes in the same round.
+    let _other = claim(7001);
+
+    let (events, inbox) = mpsc::channel();
+    let _listening = port.listen(Box::new(move |event| drop(events.send(event)))).unwrap();
+    assert!(matches!(inbox.recv_timeout(PATIENCE), Ok(Event::Request(_))));
 }

@@ -13,7 +13,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use anyrdma_protocol::Instant;
-use anyrdma_protocol::roce::cm::{Id, Message, Reason};
+use anyrdma_protocol::roce::cm::{Id, Manager, Message, Reason};
 use anyrdma_protocol::roce::{Device, Incoming};
 use anyrdma_protocol::wire::cm::{Body, Q_KEY};
 use anyrdma_protocol::wire::ip::Datagram;
@@ -75,6 +75,10 @@ impl Switchboard {
                 has_more |= Self::read(port, mailbox, &mut ours);
             }
         }
+        // A port has its mailbox before it has its listener.
+        let manager = &self.connections.manager;
+        let early = ours.extract_if(.., |frame| is_early(&owners(frame), manager));
+        self.waiting.extend(early.map(|frame| (now, frame)));
         for sounding in links.intake.soundings.drain(..) {
             if let (Some((_, commons)), Some(courier), Some(mailbox)) =
                 (&self.port, &self.connections.courier, mailbox)
@@ -158,7 +162,7 @@ impl Switchboard {
                 }
                 continue 'frames;
             }
-            let is_early = matches!(names.first(), Some(&Name::Port(space, address)) if !self.connections.manager.listens_on(space, address.port()));
+            let is_early = is_early(&names, &self.connections.manager);
             if is_early && now - since < LISTENER_GRACE.0 && self.waiting.len() < LISTENER_GRACE.1 {
                 self.waiting.push_back((since, frame));
             } else {
@@ -226,6 +230,11 @@ fn message(packet: &Packet<'_>) -> Option<Message> {
         }
         _ => None,
     }
+}
+
+/// Whether a frame with these [`owners`] is a request for a port on which we do not listen.
+fn is_early(names: &[Name], manager: &Manager) -> bool {
+    matches!(names.first(), Some(&Name::Port(space, address)) if !manager.listens_on(space, address.port()))
 }
 
 /// The names under which a frame's recipient may be found, best first.
