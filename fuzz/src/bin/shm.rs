@@ -24,6 +24,8 @@ use memory::SharedMemory;
 use ring::{BULK, Damage, Hole, Reader, Record, Writer};
 
 const RING: Ring = Ring { head: 0, tray: 64, tail: 256, bytes: 384, size: 1 << 14 };
+/// The headers and the ICRC that every frame of ours has beside its payload.
+const LEAST_OVERHEAD: usize = 58;
 
 /// The ring's code finds these three modules here, in place of the library's.
 mod link {
@@ -154,8 +156,9 @@ impl Rig {
                 place[range].fill(!filling);
                 true
             };
-            let is_bulk = len >= BULK && filling & 1 == 1;
-            let lens = (len, len.saturating_sub(usize::from(filling)).max(BULK));
+            let room = len.saturating_sub(LEAST_OVERHEAD);
+            let is_bulk = room >= BULK && filling & 1 == 1;
+            let lens = (len, room.saturating_sub(usize::from(filling / 2)).max(BULK));
             if !(is_bulk && self.writer.push_around(&self.memory, &mut self.record, lens, build)) {
                 self.writer.push(&self.memory, &mut self.record, len);
             }
