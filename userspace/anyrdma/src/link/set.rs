@@ -377,7 +377,7 @@ impl Outlet for Links {
         match self.links[*link].as_shm() {
             Some(shm) if !goes_singly(&self.pacer, &self.capture) => {
                 self.unflushed |= 1 << link;
-                shm.send_train(envelope, first, writes)
+                shm.writing().send_train(envelope, first, writes)
             }
             _ => 0,
         }

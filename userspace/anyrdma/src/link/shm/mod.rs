@@ -22,9 +22,8 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::delivery::Spread;
-use anyrdma_protocol::memory::{Fault, Source};
+use anyrdma_protocol::memory::Fault;
 use anyrdma_protocol::multipath::PathId;
-use anyrdma_protocol::roce::{Remote, Transmit};
 use anyrdma_protocol::wire::ip::Envelope;
 use anyrdma_protocol::wire::roce::Mtu;
 
@@ -110,19 +109,8 @@ impl ShmLink {
         self.writing().pass(slot, frame);
     }
 
-    /// See [`Outlet::send_train`](anyrdma_protocol::roce::Outlet::send_train).
     #[inline]
-    pub(super) fn send_train<'a>(
-        &mut self,
-        envelope: &Envelope,
-        first: &Transmit<'_>,
-        writes: impl Iterator<Item = (Remote, Source<'a>)>,
-    ) -> u32 {
-        self.writing().send_train(envelope, first, writes)
-    }
-
-    #[inline]
-    fn writing(&mut self) -> Writing<'_> {
+    pub(super) fn writing(&mut self) -> Writing<'_> {
         Writing { writers: &mut self.writers, member: &self.member, attention: &self.attention }
     }
 

@@ -77,7 +77,7 @@ impl Writers {
 }
 
 /// The writers, with what they share with the readers.
-pub(super) struct Writing<'a> {
+pub(in crate::link) struct Writing<'a> {
     pub(super) writers: &'a mut Writers,
     pub(super) member: &'a Member,
     pub(super) attention: &'a Attention,
@@ -191,7 +191,7 @@ impl Writing<'_> {
 
     /// Takes as much of a train as one [`Record`] holds, unless it would be lost or find the ring full.
     #[inline(always)]
-    pub(super) fn send_train<'a>(
+    pub(in crate::link) fn send_train<'a>(
         &mut self,
         envelope: &Envelope,
         first: &Transmit<'_>,
