@@ -6,6 +6,8 @@
 #[cfg(target_arch = "x86_64")]
 mod short;
 
+use std::ops::Range;
+
 /// CRC-32's polynomial. As in all values here, the top bit stands for 1 and the lowest for x^31.
 const POLYNOMIAL: u32 = 0xEDB8_8320;
 const ONE: u32 = 1 << 31;
@@ -13,7 +15,7 @@ const ONE: u32 = 1 << 31;
 const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 
 /// Continues the CRC-32 `crc` over `bytes`. That of no bytes is 0.
-#[inline(never)]
+#[inline(always)]
 pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if let Some(crc) = short::crc32(crc, bytes) {
@@ -22,8 +24,32 @@ pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
     folded(crc, bytes)
 }
 
+/// In each record of `stride` bytes, continues `crc` over the `input`, and puts the result behind that,
+/// low byte first. That is quicker than one by one.
+///
+/// # Panics
+/// If a record has no room for that.
+#[inline]
+pub fn append_each(crc: u32, records: &mut [u8], stride: usize, input: Range<usize>) {
+    #[cfg(target_arch = "x86_64")]
+    if short::append_each(crc, records, stride, input.clone()) {
+        return;
+    }
+    append_by(records, stride, input, |bytes| crc32(crc, bytes));
+}
+
+#[inline(always)]
+fn append_by(records: &mut [u8], stride: usize, input: Range<usize>, crc: impl Fn(&[u8]) -> u32) {
+    for record in records.chunks_exact_mut(stride) {
+        let (bytes, place) = record[input.start..input.end + 4].split_at_mut(input.len());
+        place.copy_from_slice(&crc(bytes).to_le_bytes());
+    }
+}
+
 #[inline(never)]
 fn folded(crc: u32, bytes: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    short::detect();
     let mut hasher = crc32fast::Hasher::new_with_initial(crc);
     hasher.update(bytes);
     hasher.finalize()
@@ -119,6 +145,21 @@ mod tests {
                 let (crc, bytes) = (random.u32(..), &bytes[start..][..len]);
                 assert_eq!(crc32(crc, bytes), folded(crc, bytes), "{len} bytes from {start}");
             }
+        }
+    }
+
+    #[test]
+    fn each_record_gets_its_own_crc_and_no_other_byte_changes() {
+        let (mut random, mut records) = (fastrand::Rng::with_seed(2), [0; 3 * 320]);
+        for len in 0..=300 {
+            random.fill(&mut records);
+            let (crc, input, mut expected) = (random.u32(..), 7..7 + len, records);
+            for record in expected.chunks_mut(320) {
+                let sum = folded(crc, &record[input.clone()]);
+                record[input.end..][..4].copy_from_slice(&sum.to_le_bytes());
+            }
+            append_each(crc, &mut records, 320, input);
+            assert_eq!(records, expected, "{len} bytes");
         }
     }
 }

@@ -5,6 +5,9 @@
 
 use std::arch::is_x86_feature_detected as has;
 use std::arch::x86_64::*;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{ONE, POLYNOMIAL, times_x};
 
@@ -45,14 +48,46 @@ static PLACES: [u8; VECTOR] = {
 /// For Barrett's reduction: x^95 over the polynomial, and that with its x^32.
 const BARRETT: [u64; 2] = [0xB4E5_B025_F701_1641, (POLYNOMIAL as u64) << 1 | 1];
 
-/// `None` if `bytes` are too long, or the CPU lacks the instructions.
-#[inline(always)]
-pub(crate) fn crc32(crc: u32, bytes: &[u8]) -> Option<u32> {
-    let is_fit = bytes.len() <= MAX_LEN && has!("vpclmulqdq") && has!("avx512vbmi");
-    // SAFETY: the CPU has both features.
-    is_fit.then(|| unsafe { multiply_all(crc, bytes) })
+/// Inputs below this length are taken. It is 0 until [`detect`] has found the instructions.
+static LIMIT: AtomicUsize = AtomicUsize::new(0);
+
+/// Lets later calls take short inputs, if the CPU can.
+#[inline]
+pub(crate) fn detect() {
+    if LIMIT.load(Relaxed) == 0 && has!("vpclmulqdq") && has!("avx512vbmi") {
+        LIMIT.store(MAX_LEN + 1, Relaxed);
+    }
 }
 
+#[inline(always)]
+fn takes(len: usize) -> bool {
+    len < LIMIT.load(Relaxed)
+}
+
+/// `None` if it does not take `bytes`.
+#[inline(always)]
+pub(crate) fn crc32(crc: u32, bytes: &[u8]) -> Option<u32> {
+    // SAFETY: the CPU has both features.
+    takes(bytes.len()).then(|| unsafe { multiply_all(crc, bytes) })
+}
+
+/// Does as [`crate::append_each`], or returns false.
+#[inline(always)]
+pub(crate) fn append_each(
+    crc: u32,
+    records: &mut [u8],
+    stride: usize,
+    input: Range<usize>,
+) -> bool {
+    #[target_feature(enable = "vpclmulqdq,avx512vbmi")]
+    fn with_features(crc: u32, records: &mut [u8], stride: usize, input: Range<usize>) {
+        crate::append_by(records, stride, input, |bytes| multiply_all(crc, bytes));
+    }
+    // SAFETY: as above.
+    takes(input.len()).then(|| unsafe { with_features(crc, records, stride, input) }).is_some()
+}
+
+#[inline]
 #[target_feature(enable = "vpclmulqdq,avx512vbmi")]
 fn multiply_all(crc: u32, bytes: &[u8]) -> u32 {
     let weigh = |words: __m512i, factors: &[u64; 8]| {
