@@ -134,6 +134,13 @@ impl Ledger {
         self.depart(now, Departure { packets, bytes, backlog, path, resent: false });
     }
 
+    /// Records that the end of a message has followed the packet before it, in the same chunk.
+    #[inline]
+    pub(crate) fn on_tail(&mut self, now: Instant, bytes: u32) {
+        self.chunk.left = self.chunk.left.max(1);
+        self.on_run(now, (1, bytes), 0);
+    }
+
     /// The path of the next packet, for a sender that records it only after it has left.
     #[inline(always)]
     pub(crate) fn next_path(&mut self, now: Instant) -> PathId {

@@ -18,7 +18,7 @@ const QUIET_CAPACITY: usize = 8;
 /// they are packed.
 const MAX_ACK_INTERVAL: u32 = 32;
 /// Where short packets are packed, so many count as one, if together they have under half a full payload.
-const PACKED: u32 = 4;
+const PACKED: u32 = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
@@ -328,7 +328,8 @@ impl Ledger {
     #[inline(always)]
     pub(super) fn push_all(&mut self, record: Record, count: usize) {
         self.make_room(count);
-        self.records.extend(std::iter::repeat_n(record, count));
+        // `repeat_n` would reload the record for each copy, and wait for earlier stores to do so.
+        self.records.extend((0..count).map(move |_| record));
     }
 
     /// Grows in one step, so that a busy connection allocates once and a quiet one stays small.
@@ -348,14 +349,19 @@ impl Ledger {
         }
         let mut ack = Ack { flight: self.flight(), feedback, ..Ack::default() };
         let mut newest = None;
-        for (sequence, record) in (self.oldest..end).zip(&self.records) {
+        // With the extension, a report has mostly told of all of them already.
+        let count = (end - self.oldest) as usize;
+        let reported = self.records.range(..count).position(|it| it.fate != Fate::Arrived);
+        let reported = reported.unwrap_or(count);
+        self.arrived -= reported as u32;
+        let rest = self.records.range(reported..count);
+        for (sequence, record) in (self.oldest + reported as u64..).zip(rest) {
             match record.fate {
                 Fate::InFlight if sequence < self.next => {
                     self.bytes_in_flight -= u64::from(record.bytes)
                 }
                 Fate::InFlight => {}
                 Fate::Lost => self.lost -= 1,
-                // It has been reported already.
                 Fate::Arrived => {
                     self.arrived -= 1;
                     continue;
@@ -364,7 +370,7 @@ impl Ledger {
             (ack.packets, ack.bytes) = (ack.packets + 1, ack.bytes + u64::from(record.bytes));
             newest = Some(*record);
         }
-        self.records.drain(..(end - self.oldest) as usize);
+        self.records.drain(..count);
         (self.oldest, self.next) = (end, self.next.max(end));
         self.detector.on_activity(now);
         if let Some(newest) = newest {
@@ -532,7 +538,7 @@ mod tests {
     }
 
     #[test]
-    fn four_packed_short_packets_count_as_one_until_long_ones_join_them() {
+    fn five_packed_short_packets_count_as_one_until_long_ones_join_them() {
         let flight = |packs_short, sizes: &[u32]| {
             let (mut ledger, mut sizes) =
                 (Ledger { packs_short, ..ledger().0 }, sizes.iter().cycle());
@@ -541,7 +547,7 @@ mod tests {
             }
             ledger.flight().packets
         };
-        assert_eq!([flight(false, &[64]), flight(true, &[124]), flight(true, &[125])], [3, 12, 3]);
+        assert_eq!([flight(false, &[64]), flight(true, &[99]), flight(true, &[100])], [3, 15, 3]);
         assert_eq!(flight(true, &[64, 64, 64, 64, 1000]), 5);
     }
 

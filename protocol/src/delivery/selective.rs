@@ -36,9 +36,15 @@ impl News {
             if record.starts_chunk || record.is_marked {
                 paths.on_arrival(now, record.path, record.is_marked);
             }
-            let this = (record.sent_at, sequence);
-            let (first, last) = self.departures.unwrap_or((record.sent_at, this));
-            self.departures = Some((first.min(record.sent_at), last.max(this)));
+            match &mut self.departures {
+                // Packets mostly leave together, and they come here in rising order.
+                Some((_, last)) if last.0 == record.sent_at => last.1 = sequence,
+                departures => {
+                    let this = (record.sent_at, sequence);
+                    let (first, last) = departures.unwrap_or((record.sent_at, this));
+                    *departures = Some((first.min(record.sent_at), last.max(this)));
+                }
+            }
         }
     }
 }
@@ -153,7 +159,7 @@ impl Ledger {
     }
 
     /// All before `end` must have left.
-    #[inline]
+    #[inline(never)]
     fn note_arrivals(
         &mut self,
         now: Instant,
@@ -161,8 +167,14 @@ impl Ledger {
         early: impl IntoIterator<Item = u64>,
     ) -> News {
         let mut news = News::default();
-        for (sequence, record) in (self.oldest..end).zip(&mut self.records) {
-            news.add(now, sequence, record, &mut *self.paths);
+        let (front, back) = self.records.as_mut_slices();
+        let mut sequence = self.oldest;
+        for part in [front, back] {
+            let count = part.len().min(end.saturating_sub(sequence) as usize);
+            for record in &mut part[..count] {
+                news.add(now, sequence, record, &mut *self.paths);
+                sequence += 1;
+            }
         }
         let early = early.into_iter().take(if self.is_selective() { usize::MAX } else { 0 });
         for sequence in early.filter(|sequence| (self.oldest..self.next).contains(sequence)) {

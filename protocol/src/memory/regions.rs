@@ -69,6 +69,13 @@ pub(super) struct Region {
     pins: usize,
 }
 
+impl Region {
+    #[inline(always)]
+    fn is_unused(&self) -> bool {
+        self.state != State::Open && self.pins == 0
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum State {
     Open,
@@ -87,6 +94,8 @@ pub struct Regions {
     pub(super) windows: FxHashMap<u32, Window>,
     released: Vec<Registration>,
     open_to_peers: usize,
+    /// Those that are revoked, and that posted work still names.
+    revoked: usize,
 }
 
 impl Regions {
@@ -156,6 +165,7 @@ impl Regions {
             let was_open = region.state == State::Open;
             self.open_to_peers -=
                 usize::from(was_open && region.registration.access.intersects(Access::REMOTE));
+            self.revoked += usize::from(state == State::Revoked && region.state != state);
             region.state = region.state.max(state);
             self.remove_if_unused(index);
         }
@@ -163,8 +173,7 @@ impl Regions {
 
     #[inline(always)]
     fn remove_if_unused(&mut self, index: usize) {
-        let Region { state, pins, .. } = self.regions[index];
-        if state != State::Open && pins == 0 {
+        if self.regions[index].is_unused() {
             self.remove(index);
         }
     }
@@ -176,6 +185,7 @@ impl Regions {
         if self.by_key.get(region.key) == Some(index) {
             self.by_key.remove(region.key);
         }
+        self.revoked -= usize::from(region.state == State::Revoked);
         if region.state == State::Retiring {
             self.released.push(region.registration);
         }
@@ -250,23 +260,24 @@ impl Regions {
 
     #[inline(always)]
     pub(crate) fn unpin(&mut self, spans: &[Span]) {
-        each(spans, |index| {
-            let region = &mut self.regions[index];
-            region.pins -= 1;
-            if region.state != State::Open {
-                self.remove_if_unused(index);
-            }
-        });
+        each(
+            spans,
+            #[inline(always)]
+            |index| {
+                let region = &mut self.regions[index];
+                region.pins -= 1;
+                if region.is_unused() {
+                    self.remove(index);
+                }
+            },
+        );
     }
 
     /// Whether pinned spans may still be touched.
     #[inline(always)]
     pub(crate) fn are_usable(&self, spans: &[Span]) -> bool {
         let is_usable = |span: &Span| self.regions[span.region as usize].state != State::Revoked;
-        match spans {
-            [only] => is_usable(only),
-            _ => spans.iter().all(is_usable),
-        }
+        self.revoked == 0 || spans.iter().all(is_usable)
     }
 }
 

@@ -151,7 +151,13 @@ impl<'a> Source<'a> {
     /// Moves on to the equally many bytes that follow, which must be there.
     #[inline]
     pub(crate) fn advance(&mut self) {
-        self.offset += self.len;
+        self.advance_by(self.len);
+    }
+
+    /// The same for the `len` bytes that follow.
+    #[inline]
+    pub(crate) fn advance_by(&mut self, len: usize) {
+        (self.offset, self.len) = (self.offset + self.len, len);
     }
 
     /// Fills `out` with the next bytes. Fails if fewer remain.

@@ -168,7 +168,7 @@ pub struct ReceiveSettings {
     pub max_window: Option<u32>,
     /// How finely the route's link spreads packets.
     pub spread: Spread,
-    /// Whether a short packet takes only its own size in the route's buffer. Four of them then count
+    /// Whether a short packet takes only its own size in the route's buffer. Five of them then count
     /// as one in the window of requests.
     pub packs_short: bool,
 }

@@ -55,6 +55,12 @@ impl Discovery {
         self.sprays
     }
 
+    /// Whether other packets no longer prompt a hello.
+    #[inline]
+    pub(super) fn is_over(&self) -> bool {
+        self.is_over
+    }
+
     /// The peer's terms, once we may send by them.
     #[inline]
     pub(super) fn agreed(&self) -> Option<Terms> {

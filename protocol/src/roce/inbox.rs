@@ -2,6 +2,8 @@
 //!
 //! Packets come here in order and once each. What to do about a refusal is the service's business.
 
+use slab::Slab;
+
 use super::resources::{Context, Resources};
 use super::work_queue::{Work, WorkQueue};
 use super::{
@@ -10,7 +12,7 @@ use super::{
 };
 use crate::memory::{Access, Memory, Payloads, Segment, Span, scatter, scatter_run};
 use crate::wire::Chunks;
-use crate::wire::roce::{Mtu, Operation, Packet, Position, Qpn, Reth};
+use crate::wire::roce::{Mtu, Operation, Packet, PlainSend, Position, Qpn, Reth};
 
 /// Why a packet was not placed.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +32,16 @@ impl<T: Into<Failure>> From<T> for Refusal {
 enum Queue {
     Own(WorkQueue<()>),
     Shared(SrqId),
+}
+
+impl Queue {
+    #[inline(always)]
+    fn among<'a>(&'a mut self, shared: &'a mut Slab<WorkQueue<()>>) -> &'a mut WorkQueue<()> {
+        match self {
+            Self::Own(queue) => queue,
+            Self::Shared(srq) => &mut shared[srq.0],
+        }
+    }
 }
 
 /// A message of which only a part has come.
@@ -162,6 +174,42 @@ impl Inbox {
         Ok(())
     }
 
+    /// The same for a plain SEND. It returns false for one that [`accept`](Self::accept) must decide on.
+    #[inline(always)]
+    pub(super) fn accept_plain_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        &PlainSend { bth, position, payload, .. }: &PlainSend<'_>,
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> bool {
+        let received = match (self.partial, position.is_first()) {
+            (None, true) => 0,
+            (Some(Partial { target: None, received }), false) => received,
+            _ => return false,
+        };
+        let Ok(len) = check_length(position, payload.len(), received, None, mtu) else {
+            return false;
+        };
+        let (qpn, kind, solicited) = (cx.qpn, CompletionKind::Receive, bth.solicited);
+        let completion = Completion { qpn, kind, len, solicited, ..Completion::default() };
+        if position == Position::Only && self.held.is_none() {
+            let Some(id) = self.fill_next(cx.shared, memory, payload) else { return false };
+            cx.shared.complete(self.cq, Completion { id, ..completion });
+            return true;
+        }
+        if self.hold_receive(cx.shared).is_err()
+            || self.fill(cx.shared, memory, received, payload.into()).is_err()
+        {
+            return false;
+        }
+        self.partial = (!position.is_last()).then_some(Partial { target: None, received: len });
+        if position.is_last() {
+            self.complete_held(cx.shared, completion);
+        }
+        true
+    }
+
     /// Places full packets from the middle of the message in progress, up to the first that
     /// [`accept`](Self::accept) would refuse. Returns how many.
     #[inline]
@@ -238,13 +286,34 @@ impl Inbox {
         queue.spans(queue.get(0)?).first().copied()
     }
 
+    /// Fills the next receive and lets go of it, if that is sound, large enough and no cause for an
+    /// event. Returns its ID.
+    #[inline(always)]
+    fn fill_next(
+        &mut self,
+        shared: &mut Resources,
+        memory: &mut impl Memory,
+        bytes: &[u8],
+    ) -> Option<u64> {
+        let queue = self.queue.among(&mut shared.shared_queues);
+        let receive @ &Work { id, flaw: None, .. } = queue.get(0)? else { return None };
+        let spans @ [span] = queue.spans(receive) else { return None };
+        let is_fit = bytes.len() <= span.len as usize
+            && queue.len() > queue.low_water as usize
+            && shared.regions.are_usable(spans);
+        if !is_fit || memory.write(span.host_address, bytes).is_err() {
+            return None;
+        }
+        shared.regions.unpin(spans);
+        shared.outstanding -= 1;
+        queue.take();
+        Some(id)
+    }
+
     #[inline(always)]
     fn hold_receive(&mut self, shared: &mut Resources) -> Result<(), Refusal> {
         if self.held.is_none() {
-            let queue = match &mut self.queue {
-                Queue::Own(queue) => queue,
-                Queue::Shared(srq) => &mut shared.shared_queues[srq.0],
-            };
+            let queue = self.queue.among(&mut shared.shared_queues);
             let receive = queue.take().ok_or(Refusal::NotReady)?;
             match queue.spans(&receive) {
                 &[only] => self.held_spans.push(only),
@@ -279,7 +348,7 @@ impl Inbox {
     }
 
     /// Lets go of the held receive, if there is one, and returns its ID.
-    #[inline]
+    #[inline(always)]
     fn release_held(&mut self, shared: &mut Resources) -> Option<u64> {
         let receive = self.held.take()?;
         shared.regions.unpin(&self.held_spans);
@@ -288,7 +357,7 @@ impl Inbox {
         Some(receive.id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_held(&mut self, shared: &mut Resources, completion: Completion) {
         if let Some(id) = self.release_held(shared) {
             shared.complete(self.cq, Completion { id, ..completion });

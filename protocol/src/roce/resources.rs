@@ -48,7 +48,7 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, cq: CqId, completion: Completion) {
         let queue = &mut self.completion_queues[cq.0];
         if queue.overrun {

@@ -19,6 +19,8 @@ use crate::wire::roce::{Deth, Mtu, Operation, Position, Qpn, Reth, Service};
 pub(super) struct Detail {
     pub(super) verb: Verb,
     pub(super) flags: Flags,
+    /// Whether it is a SEND or a WRITE with no fence and no flaw.
+    pub(super) is_plain: bool,
     /// It owns the sequence numbers `first..end`.
     pub(super) first: u64,
     pub(super) end: u64,
@@ -112,7 +114,7 @@ impl SendQueue {
             _ => return Err(Error::Unsupported(self.service)),
         }
         let (first, bytes_before) = (self.next_sequence, self.posted_bytes);
-        let detail = Detail { verb, flags, first, end: first, bytes_before };
+        let detail = Detail { verb, flags, is_plain: false, first, end: first, bytes_before };
         let regions = &mut shared.regions;
         let work = match data {
             Data::Segments(segments) => {
@@ -142,6 +144,8 @@ impl SendQueue {
         if !length_fits {
             work.flaw = Some(Failure::RequestLength);
         }
+        work.detail.is_plain = work.flaw.is_none()
+            && !(flags.contains(Flags::FENCE) || verb.fetches() || verb.is_local());
         if !verb.is_local() {
             self.next_sequence += u64::from(self.mtu.packets(work.len));
         }
@@ -266,16 +270,27 @@ impl SendQueue {
         request: &Request,
     ) -> Option<(Remote, Source<'_>)> {
         let Verb::Write { to, immediate: None } = request.detail.verb else { return None };
+        Some((to, self.source(cx, request, request.len)?))
+    }
+
+    /// The first `len` bytes of a request's payload, if its memory is still there.
+    #[inline(always)]
+    pub(super) fn source(
+        &self,
+        cx: &Context<'_>,
+        request: &Request,
+        len: u32,
+    ) -> Option<Source<'_>> {
         let (inline, spans) = self.sources(request);
-        cx.shared
-            .regions
-            .are_usable(spans)
-            .then_some((to, Source::new(inline, spans, 0, request.len)))
+        cx.shared.regions.are_usable(spans).then_some(Source::new(inline, spans, 0, len))
     }
 
     #[inline(always)]
     fn sources(&self, request: &Request) -> (&[u8], &[Span]) {
-        (&self.inline[(request.slot * self.max_inline) as usize..], self.queue.spans(request))
+        match self.queue.spans(request) {
+            [] => (&self.inline[(request.slot * self.max_inline) as usize..], &[]),
+            spans => (&[], spans),
+        }
     }
 
     /// Stores what came back for a READ or an atomic.
@@ -338,6 +353,26 @@ impl SendQueue {
                 self.cq,
                 Completion { id, qpn, kind, status, len, ..Completion::default() },
             );
+        }
+    }
+
+    /// Finishes the requests whose packets all lie before `end`. Returns how many.
+    #[inline]
+    pub(super) fn complete_before(&mut self, shared: &mut Resources, qpn: Qpn, end: u64) -> usize {
+        let before = self.len();
+        loop {
+            let is_silent = |Work { detail, .. }: &Request| {
+                detail.end <= end && detail.is_plain && !detail.flags.contains(Flags::SIGNALLED)
+            };
+            let silent = self.queue.pop_while(&mut shared.regions, is_silent);
+            shared.outstanding -= silent;
+            shared.outstanding_requests -= silent;
+            match self.get(0) {
+                Some(Work { detail, .. }) if detail.end <= end && !detail.verb.is_local() => {
+                    self.complete(shared, qpn, Status::Success)
+                }
+                _ => return before - self.len(),
+            }
         }
     }
 

@@ -133,9 +133,30 @@ impl<T: Copy> WorkQueue<T> {
         Some(work)
     }
 
+    /// The same for as long as `is_done` holds. Returns how many.
+    #[inline(always)]
+    pub(super) fn pop_while(
+        &mut self,
+        regions: &mut Regions,
+        is_done: impl Fn(&Work<T>) -> bool,
+    ) -> usize {
+        let mut count = 0;
+        for work in &self.entries {
+            if !is_done(work) {
+                break;
+            }
+            regions.unpin(self.spans(work));
+            count += 1;
+        }
+        if count > 0 {
+            self.entries.drain(..count);
+        }
+        count
+    }
+
     /// Removes all work without a trace, and says how much that was.
     pub(super) fn clear(&mut self, regions: &mut Regions) -> usize {
-        std::iter::from_fn(|| self.pop(regions)).count()
+        self.pop_while(regions, |_| true)
     }
 }
 

@@ -36,6 +36,13 @@ struct Lane<K> {
     called: Option<usize>,
 }
 
+impl<K> Lane<K> {
+    #[inline]
+    fn is_free(&self) -> bool {
+        self.in_flight < self.limit && self.waiting.is_empty() && self.called.is_none()
+    }
+}
+
 /// A connection's part in a lane.
 pub(crate) struct Seat {
     lane: usize,
@@ -94,6 +101,12 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
         self.update(&mut seat, 0)
     }
 
+    /// Whether the connection may send without regard to the others.
+    #[inline]
+    pub(crate) fn is_free(&self, seat: &Seat) -> bool {
+        self.lanes[seat.lane].is_free()
+    }
+
     /// The connection's turn has come. Returns how many bytes of requests it may send. If it has
     /// some and may send none, it joins the line.
     #[inline]
@@ -103,7 +116,7 @@ impl<K: Copy + Eq + Hash> Lanes<K> {
             seat.waiting = None;
             return if lane.waiting.is_empty() { u32::MAX } else { TURN };
         }
-        if lane.in_flight < lane.limit && lane.waiting.is_empty() && lane.called.is_none() {
+        if lane.is_free() {
             return u32::MAX;
         }
         if has_request && seat.waiting.is_none() {

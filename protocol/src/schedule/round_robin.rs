@@ -23,7 +23,8 @@ impl RoundRobin {
 
     #[inline]
     pub(crate) fn wake(&mut self, index: usize) {
-        if !std::mem::replace(&mut self.is_ready[index], true) {
+        if !self.is_ready[index] {
+            self.is_ready[index] = true;
             self.ready.push_back((index, QUANTUM));
         }
     }

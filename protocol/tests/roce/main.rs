@@ -12,6 +12,7 @@ mod model;
 mod network;
 mod reliable;
 mod runs;
+mod shortcut;
 mod states;
 mod trains;
 mod unreliable;

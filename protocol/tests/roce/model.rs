@@ -278,7 +278,7 @@ pub(crate) fn check(case: &Case, drops: impl FnMut(&Sent) -> bool + 'static) {
         })
     });
     net.connect(&at_a, &at_b);
-    net.joins_runs = case.chunk > 1;
+    (net.joins_runs, net.takes_plain_sends) = (case.chunk > 1, case.chunk == 1);
     let (mut from_a, arena_at_b) = plan(&case.programs[0], &mut net.a, &mut net.b);
     let (mut from_b, arena_at_a) = plan(&case.programs[1], &mut net.b, &mut net.a);
 

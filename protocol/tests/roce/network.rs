@@ -10,8 +10,8 @@ use anyrdma_protocol::wire::ip::{
     DSCP_TRIMMED, Datagram, ECN_CAPABLE, ECN_MARKED, Envelope, Marking,
 };
 use anyrdma_protocol::wire::roce::{
-    Bth, Header, Operation, Outgoing, Packet, Psn, Run, Service, Syndrome, Train, has_valid_icrc,
-    trimmed,
+    Bth, Header, Operation, Outgoing, Packet, PlainSend, Psn, Run, Service, Syndrome, Train,
+    has_valid_icrc, trimmed,
 };
 
 use crate::host::{Host, Options, Ram};
@@ -60,6 +60,9 @@ pub(crate) struct Network {
     /// whether links take trains.
     pub(crate) joins_runs: bool,
     pub(crate) taken_in_runs: u32,
+    /// Whether plain SENDs are offered to their device as such first.
+    pub(crate) takes_plain_sends: bool,
+    pub(crate) taken_as_plain: u32,
     /// Drops the packets for which it returns true.
     drops: Box<dyn FnMut(&Sent) -> bool>,
     in_flight: BTreeMap<(Instant, u64), (Side, Vec<u8>)>,
@@ -130,6 +133,8 @@ impl Network {
             log: Vec::new(),
             joins_runs: false,
             taken_in_runs: 0,
+            takes_plain_sends: false,
+            taken_as_plain: 0,
             drops: Box::new(|_| false),
             in_flight: BTreeMap::new(),
             launched: 0,
@@ -257,7 +262,17 @@ impl Network {
         let Ok(datagram) = Datagram::parse_ethernet(frame.into()) else { return };
         match (Packet::parse(&datagram), trimmed(&datagram)) {
             (Ok(packet), _) if has_valid_icrc(&datagram) => {
-                host.device.handle_packet(now, &Incoming::new(&datagram, packet), &mut host.ram);
+                let send = PlainSend::parse(&datagram).filter(|_| self.takes_plain_sends);
+                if send.is_some_and(|send| host.device.handle_plain_send(now, &send, &mut host.ram))
+                {
+                    self.taken_as_plain += 1;
+                } else {
+                    host.device.handle_packet(
+                        now,
+                        &Incoming::new(&datagram, packet),
+                        &mut host.ram,
+                    );
+                }
                 if self.joins_runs {
                     self.deliver_run(from, &datagram);
                     self.deliver_train(from, frame, &datagram);

@@ -178,8 +178,8 @@ fn no_train_is_taken_amid_a_message_or_beyond_the_path_mtu() {
 }
 
 #[test]
-fn where_they_are_packed_four_times_as_many_are_in_flight() {
-    for (len, flight) in [(LEN, 40), (128, 10)] {
+fn where_they_are_packed_five_times_as_many_are_in_flight() {
+    for (len, flight) in [(LEN, 50), (128, 10)] {
         let options = Options::rc().with(|it| {
             (it.cc, it.receive.packs_short) = ("none:window=10".to_owned(), true);
         });

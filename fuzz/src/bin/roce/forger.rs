@@ -84,7 +84,7 @@ impl<'a> Game<'a> {
                 options.send.rnr_retries = Some(3);
             })
         });
-        net.joins_runs = input.any();
+        (net.joins_runs, net.takes_plain_sends) = (input.any(), input.any());
         net.connect(&at_a, &at_b);
         Self { input, net, ends, service, mtu }
     }

@@ -12,7 +12,7 @@ use crate::roce::queue_pair::QueuePair;
 use crate::roce::resources::Resources;
 use crate::roce::{Failure, Incoming, IncomingRun, Outlet};
 use crate::schedule::Seat;
-use crate::wire::roce::{Bth, Opcode, Operation, Qpn, Reth};
+use crate::wire::roce::{Bth, Opcode, Operation, PlainSend, Qpn, Reth};
 
 impl Device {
     /// Takes one packet. Whatever is wrong with it is counted, and answered if the protocol says so.
@@ -46,6 +46,26 @@ impl Device {
         } else {
             self.settle(qpn.index().into());
         }
+    }
+
+    /// Takes such a packet more cheaply, unless it needs a decision, and says whether. If not, it
+    /// must go to [`handle_packet`](Self::handle_packet).
+    #[inline(always)]
+    pub fn handle_plain_send(
+        &mut self,
+        now: Instant,
+        send: &PlainSend<'_>,
+        memory: &mut impl Memory,
+    ) -> bool {
+        let (qpn, index) = (send.bth.dest_qp, send.bth.dest_qp.index().into());
+        let Some(entry) = find(&mut self.queue_pairs, qpn) else { return false };
+        self.shares.turn_to(index, &self.shared.counters);
+        let is_taken = entry.queue_pair.handle_plain_send(now, &mut self.shared, send, memory);
+        if is_taken {
+            self.shared.counters.rx_packets += 1;
+            self.note_reply(index);
+        }
+        is_taken
     }
 
     /// Takes packets from the start of a run, for as long as none needs a decision, and says how
@@ -164,7 +184,38 @@ impl Device {
         budget: usize,
         outlet: &mut impl Outlet,
     ) -> usize {
-        let (mut sent, mut blocked) = (0, 0);
+        let sent = if budget >= 2 { self.poll_shortcut(now, outlet).unwrap_or(0) } else { 0 };
+        if self.has_data() { self.take_turns(now, (sent, budget), outlet) } else { sent }
+    }
+
+    /// Sends a short SEND, if it is all that waits. Returns how many packets.
+    #[inline(always)]
+    fn poll_shortcut(&mut self, now: Instant, outlet: &mut impl Outlet) -> Option<usize> {
+        let (index, _) = self.ready.turn().filter(|_| self.ready.len() == 1)?;
+        let entry = self.queue_pairs[index].as_mut()?;
+        if !self.lanes.is_free(entry.seat.as_ref()?) {
+            return None;
+        }
+        self.shares.turn_to(index, &self.shared.counters);
+        let (packets, bytes) = entry.queue_pair.poll_shortcut(now, &mut self.shared, outlet)?;
+        self.shared.counters.tx_packets += u64::from(packets);
+        self.shared.counters.tx_bytes += u64::from(bytes);
+        if !entry.queue_pair.wants_turn() {
+            self.ready.rest();
+        }
+        self.note_debts(index);
+        Some(packets as usize)
+    }
+
+    /// Serves the queue pairs until `sent` has reached `budget`, and returns where it got to.
+    #[inline(never)]
+    fn take_turns(
+        &mut self,
+        now: Instant,
+        (mut sent, budget): (usize, usize),
+        outlet: &mut impl Outlet,
+    ) -> usize {
+        let mut blocked = 0;
         while sent < budget
             && blocked < self.ready.len()
             && let Some((index, allowance)) = self.ready.turn()
@@ -286,9 +337,16 @@ impl Device {
         self.fail_overrun_users();
     }
 
-    /// Flushing one queue pair may overflow another completion queue, hence the loop.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fail_overrun_users(&mut self) {
+        if self.shared.new_overrun {
+            self.fail_new_overrun_users();
+        }
+    }
+
+    /// Flushing one queue pair may overflow another completion queue, hence the loop.
+    #[cold]
+    fn fail_new_overrun_users(&mut self) {
         while std::mem::take(&mut self.shared.new_overrun) {
             for entry in self.queue_pairs.iter_mut().flatten() {
                 let spec = &entry.queue_pair.spec;

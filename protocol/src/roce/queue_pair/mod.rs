@@ -3,6 +3,7 @@
 mod extension;
 mod metering;
 mod runs;
+mod shortcut;
 mod traffic;
 
 use std::net::Ipv4Addr;

@@ -107,8 +107,8 @@ impl QueuePair {
     }
 
     /// Counts so many packets, each with `bytes` of payload.
-    #[inline]
-    fn on_taken(
+    #[inline(always)]
+    pub(super) fn on_taken(
         &self,
         now: Instant,
         shared: &mut Resources,

@@ -234,7 +234,7 @@ impl QueuePair {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::roce) fn owes_reply(&self) -> bool {
         self.responder().is_some_and(|responder| responder.owes_reply()) || self.has_message()
     }

@@ -5,8 +5,8 @@ use crate::congestion::Feedback;
 use crate::delivery::{Standing, Timing};
 use crate::memory::Memory;
 use crate::roce::resources::Context;
-use crate::roce::send_queue::{Abort, Request, SendQueue};
-use crate::roce::{Failure, Incoming, Status, Verb};
+use crate::roce::send_queue::{Abort, SendQueue};
+use crate::roce::{Failure, Incoming, Verb};
 use crate::wire::extension::Report;
 use crate::wire::roce::{Nak, Operation, Packet, Syndrome};
 
@@ -239,11 +239,7 @@ impl Requester {
         if !self.ledger.on_ack(cx.now, end, timing, Feedback::default()) {
             return;
         }
-        let is_done = |oldest: &Request| oldest.detail.end <= end && !oldest.detail.verb.is_local();
-        while queue.get(0).is_some_and(is_done) {
-            queue.complete(cx.shared, cx.qpn, Status::Success);
-            self.cursor = self.cursor.saturating_sub(1);
-        }
+        self.cursor = self.cursor.saturating_sub(queue.complete_before(cx.shared, cx.qpn, end));
         while self.fetches.pop_front_if(|until| *until <= end).is_some() {}
         // With the extension, a pause outlasts the responses to the requests before its cause.
         if self.doom.is_none() && (!self.ledger.is_selective() || end > self.refused) {

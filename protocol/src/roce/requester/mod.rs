@@ -3,6 +3,7 @@
 
 mod answers;
 mod run;
+mod shortcut;
 mod train;
 
 use std::collections::VecDeque;

@@ -2,10 +2,10 @@
 
 use super::Requester;
 use crate::Instant;
+use crate::roce::Outlet;
 use crate::roce::port::{Flow, cost};
 use crate::roce::resources::Context;
 use crate::roce::send_queue::{Request, SendQueue};
-use crate::roce::{Flags, Outlet};
 
 impl Requester {
     /// Whether the next request is short, and its like has just left.
@@ -31,13 +31,9 @@ impl Requester {
         else {
             return (0, 0);
         };
-        let is_alike = |Request { len: its_len, flaw, detail, .. }: &Request| {
-            (*its_len == len && flaw.is_none() && !detail.flags.contains(Flags::FENCE))
-                && !(detail.verb.fetches() || detail.verb.is_local())
-        };
         let longest = u32::from(self.ledger.longest_train(len)).min(most.saturating_add(1));
         let waiting = queue.iter_from(self.cursor).take(longest as usize);
-        let alike = waiting.take_while(|request| is_alike(request)).count() as u16;
+        let alike = waiting.take_while(|it| it.len == len && it.detail.is_plain).count() as u16;
         let backlog = queue.backlog(first, 0);
         let Some((room, path)) =
             self.ledger.train(cx.now, alike, (self.span, self.unanswered_run, backlog))
@@ -58,10 +54,10 @@ impl Requester {
                 let rest = queue.iter_from(index).take((count - sent) as usize);
                 let taken = outlet.send_train(&packet, rest.map_while(|it| queue.as_write(cx, it)));
                 (sent, takes_trains) = (sent + taken, taken > 0);
-            } else if outlet.send(&packet).is_ok() {
+            }
+            if !takes_trains {
+                let Ok(()) = outlet.send(&packet) else { break };
                 sent += 1;
-            } else {
-                break;
             }
         }
         if sent > 0 {

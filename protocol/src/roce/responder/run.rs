@@ -6,7 +6,7 @@ use crate::roce::inbox::Inbox;
 use crate::roce::port::Flow;
 use crate::roce::resources::Context;
 use crate::roce::{Outlet, Transmit};
-use crate::wire::roce::{Bth, Mtu, Operation, Position, Psn, Reth};
+use crate::wire::roce::{Bth, Mtu, Operation, PlainSend, Position, Psn, Reth, Syndrome};
 
 impl Responder {
     /// Executes the next packets of a SEND or a WRITE, short of its last. Returns how many.
@@ -39,13 +39,38 @@ impl Responder {
         taken
     }
 
+    /// Executes a packet of a plain SEND. Returns whether it could.
+    #[inline(always)]
+    pub(in crate::roce) fn handle_plain_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        inbox: &mut Inbox,
+        send: &PlainSend<'_>,
+        mtu: Mtu,
+        memory: &mut impl Memory,
+    ) -> bool {
+        let taken = self.take_from(
+            cx,
+            send.bth.psn,
+            #[inline(always)]
+            |cx| inbox.accept_plain_send(cx, send, mtu, memory).into(),
+        );
+        if taken > 0 {
+            self.msn = self.msn.wrapping_add(send.position.is_last().into());
+            if send.bth.ack_request {
+                self.reply = Some(Syndrome::ACK);
+            }
+        }
+        taken > 0
+    }
+
     /// If `first` is due and nothing else waits, counts the packets that `accept` takes from there on.
     #[inline(always)]
     fn take_from(
         &mut self,
         cx: &mut Context<'_>,
         first: Psn,
-        accept: impl FnOnce(&Context<'_>) -> u32,
+        accept: impl FnOnce(&mut Context<'_>) -> u32,
     ) -> u32 {
         let is_in_order = self.intake.as_ref().is_none_or(|intake| intake.is_in_order());
         if first != Psn::of(self.expected) || self.refused || !is_in_order {

@@ -46,6 +46,15 @@ impl Bth {
         }
     }
 
+    /// The same for the only version that exists. Also returns the pad count.
+    #[inline(always)]
+    pub(super) fn parse_checked(bytes: &[u8; Self::LEN]) -> Result<(Self, usize), Malformed> {
+        match (bytes[1] >> 4 & 3, bytes[1] & 0x0F) {
+            (pad, 0) => Ok((Self::parse(bytes), pad.into())),
+            _ => Err(Malformed::Version),
+        }
+    }
+
     #[inline]
     pub(super) fn to_bytes(self, pad: usize) -> [u8; Self::LEN] {
         let flags = u8::from(self.solicited) << 7 | (pad as u8) << 4;
@@ -159,15 +168,10 @@ impl Header {
     #[inline(always)]
     pub(super) fn parse(bytes: &[u8]) -> Result<(Self, usize, usize), Malformed> {
         let mut reader = Reader(bytes);
-        let raw = reader.bytes()?;
-        let (pad, version) = (raw[1] >> 4 & 3, raw[1] & 0x0F);
-        if version != 0 {
-            return Err(Malformed::Version);
-        }
-        let bth = Bth::parse(&raw);
+        let (bth, pad) = Bth::parse_checked(&reader.bytes()?)?;
         let operation = Operation::parse(bth.opcode, &mut reader)?;
         let len = bytes.len() - reader.0.len();
-        Ok((Self { bth, operation }, len, pad.into()))
+        Ok((Self { bth, operation }, len, pad))
     }
 
     /// The bytes that the headers take on the wire.

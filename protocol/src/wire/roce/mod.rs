@@ -14,7 +14,7 @@ pub use header::{Bth, Deth, Header, Operation, Reth};
 pub use super::reframe::Reframer;
 pub use numbers::{Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Position, Service};
-pub use packet::{Outgoing, Packet, has_valid_icrc, trimmed};
+pub use packet::{Outgoing, Packet, PlainSend, has_valid_icrc, trimmed};
 pub use run::Run;
 pub use train::Train;
 

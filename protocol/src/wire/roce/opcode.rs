@@ -135,6 +135,15 @@ impl Opcode {
         self.0 == code::WRITE_ONLY
     }
 
+    /// Where it lies, if it is that of an RC SEND with no extension header.
+    #[inline]
+    pub(super) const fn plain_send_position(self) -> Option<Position> {
+        use Position::{First, Last, Middle, Only};
+        const BY_CODE: [Option<Position>; 5] =
+            [Some(First), Some(Middle), Some(Last), None, Some(Only)];
+        if self.0 <= code::SEND_ONLY { BY_CODE[self.0 as usize] } else { None }
+    }
+
     /// The service, if it is one of ours and has this operation.
     #[inline]
     pub const fn service(self) -> Option<Service> {

@@ -1,7 +1,13 @@
 //! Whole packets, from and to frames.
 
-use super::{Bth, Header, Psn};
-use crate::wire::ip::Datagram;
+use std::net::IpAddr;
+
+use etherparse::UdpHeader;
+
+use super::opcode::code;
+use super::{Bth, Header, PORT, Position, Psn};
+use crate::wire::envelope::IPV4_END;
+use crate::wire::ip::{Datagram, ECN_MARKED};
 use crate::wire::seal::{self, ICRC_LEN, Seal, Sealed};
 use crate::wire::{Chunks, Malformed};
 
@@ -28,6 +34,40 @@ impl<'a> Packet<'a> {
         }
         let payload = bytes.slice(header_len..header_len + padded - pad);
         Ok(Self { header, payload })
+    }
+}
+
+/// An unmarked packet of an RC SEND that has no immediate and closes no window.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainSend<'a> {
+    pub(crate) source: IpAddr,
+    pub(crate) bth: Bth,
+    pub(crate) position: Position,
+    pub(crate) payload: &'a [u8],
+}
+
+impl<'a> PlainSend<'a> {
+    /// A quick guess at whether an Ethernet frame has one, if it is a [usual](Datagram::parse_usual) one.
+    #[inline(always)]
+    pub fn may_be(frame: &[u8]) -> bool {
+        const PORT_AT: usize = IPV4_END - UdpHeader::LEN + 2;
+        frame.get(IPV4_END).is_some_and(|&opcode| opcode <= code::SEND_ONLY)
+            && frame[PORT_AT..].starts_with(&PORT.to_be_bytes())
+    }
+
+    /// Like [`Packet::parse`], for only such a packet in one buffer.
+    #[inline(always)]
+    pub fn parse(datagram: &Datagram<'a>) -> Option<Self> {
+        let (raw, rest) = datagram.payload.head().split_first_chunk()?;
+        let (bth, pad) = Bth::parse_checked(raw).ok()?;
+        let position = bth.opcode.plain_send_position()?;
+        let is_sound = datagram.destination_port == PORT
+            && datagram.check_length().is_ok()
+            && datagram.payload.head().len() == datagram.payload.len()
+            && rest.len() % 4 == 0
+            && datagram.traffic_class & ECN_MARKED != ECN_MARKED;
+        let payload = &rest[..rest.len().checked_sub(pad + ICRC_LEN)?];
+        is_sound.then_some(Self { source: datagram.source, bth, position, payload })
     }
 }
 

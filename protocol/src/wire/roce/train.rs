@@ -1,6 +1,6 @@
 //! Equal short WRITEs, whose frames are stamped from one pattern and compared with it.
 
-use anyrdma_crc::crc32;
+use anyrdma_crc::{append_each, crc32};
 use etherparse::Ipv4Header;
 
 use super::opcode::code;
@@ -80,8 +80,14 @@ impl Train {
     /// Adds the ICRC. That waits for bytes that have only just been written, so stamp all frames first.
     #[inline(always)]
     pub fn seal(&self, frame: &mut [u8]) {
-        let (covered, icrc) = frame.split_at_mut(PAYLOAD + self.payload_len as usize);
-        icrc.copy_from_slice(&crc32(self.initial, &covered[IP..]).to_le_bytes());
+        self.seal_each(frame, frame.len(), 0);
+    }
+
+    /// The same for the frame at `offset` in each of some records of `stride` bytes.
+    #[inline(always)]
+    pub fn seal_each(&self, records: &mut [u8], stride: usize, offset: usize) {
+        let covered = offset + IP..offset + PAYLOAD + self.payload_len as usize;
+        append_each(self.initial, records, stride, covered);
     }
 
     /// The target and the payload of `frame`, if that is the next one and intact.

@@ -8,7 +8,7 @@ use anyrdma_protocol::memory::{Fault, Payloads};
 use anyrdma_protocol::roce::{Device, Incoming, IncomingRun};
 use anyrdma_protocol::ub::{self, WayBack};
 use anyrdma_protocol::wire::ip::Datagram;
-use anyrdma_protocol::wire::roce::{self, Packet, Reth};
+use anyrdma_protocol::wire::roce::{self, Packet, PlainSend, Reth};
 use anyrdma_protocol::wire::sounding::Sounding;
 use anyrdma_protocol::wire::{self, Chunks, Malformed};
 
@@ -74,9 +74,26 @@ pub(crate) struct Inlet<'a> {
 
 impl Inlet<'_> {
     /// Delivers an Ethernet frame that the XDP program found to be ours, or counts why not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn frame(&mut self, frame: Chunks<'_>, is_verified: bool, egress: &mut impl Egress) {
         self.capture.record(frame);
+        let mut is_verified = is_verified;
+        if !(PlainSend::may_be(frame.head()) && self.takes_send(frame.head(), &mut is_verified)) {
+            self.any_frame(frame, is_verified, egress);
+        }
+    }
+
+    /// Notes it if the ICRC holds, so that a frame that is not taken needs no second check.
+    #[inline(never)]
+    fn takes_send(&mut self, frame: &[u8], is_verified: &mut bool) -> bool {
+        let Some(datagram) = &Datagram::parse_usual(frame) else { return false };
+        let Some(send) = &PlainSend::parse(datagram) else { return false };
+        *is_verified = *is_verified || roce::has_valid_icrc(datagram);
+        *is_verified && self.device.handle_plain_send(self.now, send, &mut HostMemory)
+    }
+
+    #[inline(never)]
+    fn any_frame(&mut self, frame: Chunks<'_>, is_verified: bool, egress: &mut impl Egress) {
         // The first buffer of several is shorter than its headers announce.
         match &Datagram::parse_usual(frame.head()) {
             Some(datagram) if is_verified || has_valid_icrc(datagram) => {

@@ -30,7 +30,11 @@ impl Batch {
         let filled = self.carried + arrived;
         // The kernel limits a frame to 18 buffers, so a full batch always holds an end.
         let whole = self.buffers[..filled].iter().rposition(ends_frame).map_or(0, |last| last + 1);
-        handle(&mut self.buffers[..whole]);
+        match whole {
+            // Straight code for the lone frame that someone waits for.
+            1 => handle(&mut self.buffers[..1]),
+            _ => handle(&mut self.buffers[..whole]),
+        }
         self.carried = filled - whole;
         if self.carried > 0 {
             self.buffers.copy_within(whole..filled, 0);

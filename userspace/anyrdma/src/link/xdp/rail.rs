@@ -29,7 +29,10 @@ impl Rail {
         }
         let mut count = 0;
         for receiver in &mut self.receivers {
-            count += receiver.receive(|frame, is_verified| inlet.frame(frame, is_verified, egress));
+            count += receiver.receive(
+                #[inline(always)]
+                |frame, is_verified| inlet.frame(frame, is_verified, egress),
+            );
         }
         count
     }

@@ -104,36 +104,43 @@ impl Receiver {
             Held::Here(ring) => ring.fetch(buffers),
             Held::ByShard(crossing) => crossing.fetch(buffers),
         };
-        let count = self.batch.pass(fetch, |buffers| {
-            // Likewise for the rest of a message that someone waits for. A stream has time to hide them.
-            if buffers.len() <= FEW {
-                for buffer in &*buffers {
-                    // SAFETY: see below.
-                    let bytes = unsafe { self.umem.data(buffer) }.contents();
-                    prefetch_all(bytes.as_ptr().addr() as u64, bytes.len());
-                }
-            }
-            for frame in buffers.split_inclusive(ends_frame) {
-                // SAFETY: the buffers are ours until they go back on the fill ring below.
-                deliver(unsafe { contents(&self.umem, frame) }, frame[0].options() & VERIFIED != 0);
-            }
-            if let Some(last) = buffers.last() {
-                // SAFETY: as above.
-                self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
-                    + self.buffer_size.0 as usize;
-                self.last_lens.clear();
+        let count = self.batch.pass(
+            fetch,
+            #[inline(always)]
+            |buffers| {
+                // Likewise for the rest of a message that someone waits for. A stream has time to hide them.
                 if buffers.len() <= FEW {
-                    self.last_lens.extend(buffers.iter().map(|it| it.lengths().data()));
+                    for buffer in &*buffers {
+                        // SAFETY: see below.
+                        let bytes = unsafe { self.umem.data(buffer) }.contents();
+                        prefetch_all(bytes.as_ptr().addr() as u64, bytes.len());
+                    }
                 }
-            }
-            self.spent.extend_from_slice(buffers);
-            if self.spent.len() >= self.refill_at {
-                // SAFETY: these came from this socket, and nothing refers to them any more. The
-                // ring has a place for every receive buffer, so all of them fit.
-                unsafe { self.fill.produce(&self.spent) };
-                self.spent.clear();
-            }
-        });
+                for frame in buffers.split_inclusive(ends_frame) {
+                    // SAFETY: the buffers are ours until they go back on the fill ring below.
+                    deliver(
+                        unsafe { contents(&self.umem, frame) },
+                        frame[0].options() & VERIFIED != 0,
+                    );
+                }
+                if let Some(last) = buffers.last() {
+                    // SAFETY: as above.
+                    self.next_frame = unsafe { self.umem.data(last) }.contents().as_ptr().addr()
+                        + self.buffer_size.0 as usize;
+                    self.last_lens.clear();
+                    if buffers.len() <= FEW {
+                        self.last_lens.extend(buffers.iter().map(|it| it.lengths().data()));
+                    }
+                }
+                self.spent.extend_from_slice(buffers);
+                if self.spent.len() >= self.refill_at {
+                    // SAFETY: these came from this socket, and nothing refers to them any more. The
+                    // ring has a place for every receive buffer, so all of them fit.
+                    unsafe { self.fill.produce(&self.spent) };
+                    self.spent.clear();
+                }
+            },
+        );
         // A zero-copy driver that ran out of buffers has gone to sleep.
         if self.fill.needs_wakeup() {
             // SAFETY: the fill ring keeps it open.
