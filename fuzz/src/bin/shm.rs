@@ -169,8 +169,9 @@ impl Rig {
     /// Adds up to `count` short frames at once, as a train does.
     fn push_all(&mut self, (len, count): (usize, usize), filling: u8) {
         if self.writer.look_for_room(&self.memory) {
+            let count = count.min(Record::capacity(len));
             let places = self.record.frames(len).take(count);
-            let count = places.map(|place| place.copy_from_slice(&frame(len, filling))).count();
+            places.for_each(|place| place.copy_from_slice(&frame(len, filling)));
             self.writer.push_all(&self.memory, &mut self.record, (len, count));
             self.unpublished.extend(std::iter::repeat_n((len, filling), count));
         }

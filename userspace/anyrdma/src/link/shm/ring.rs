@@ -56,10 +56,22 @@ impl Record {
         &mut self.0[frame_start(len)..][..len]
     }
 
+    /// How many [`frames`](Self::frames) it has room for.
+    #[inline]
+    pub(super) fn capacity(len: usize) -> usize {
+        MAX_RECORD / record_len(len)
+    }
+
     /// Room for as many short frames as fit, each in a record of its own.
     #[inline]
     pub(super) fn frames(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
         self.0.chunks_exact_mut(record_len(len)).map(move |record| &mut record[PREFIX..][..len])
+    }
+
+    /// The first `count` of those records, the length of each, and where its frame starts.
+    #[inline]
+    pub(super) fn filled(&mut self, len: usize, count: usize) -> (&mut [u8], usize, usize) {
+        (&mut self.0[..count * record_len(len)], record_len(len), PREFIX)
     }
 }
 
@@ -173,9 +185,9 @@ impl Writer {
         record: &mut Record,
         (len, count): (usize, usize),
     ) {
-        let bytes = &mut record.0[..count * record_len(len)];
-        for record in bytes.chunks_exact_mut(record_len(len)) {
-            record[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
+        let (bytes, stride, prefix) = record.filled(len, count);
+        for record in bytes.chunks_exact_mut(stride) {
+            record[..prefix].copy_from_slice(&(len as u64).to_le_bytes());
         }
         self.write_long(memory, bytes);
         self.head = self.head.wrapping_add(bytes.len() as u64);
@@ -186,7 +198,10 @@ impl Writer {
     fn write_long(&mut self, memory: &SharedMemory, bytes: &[u8]) {
         let (offset, first) = self.ring.locate(self.head, bytes.len());
         let copy_with = |write: fn(&SharedMemory, usize, &[u8])| {
-            write(memory, offset, &bytes[..first]);
+            // A longer piece would take a string copy, which holds up the stores that follow.
+            for (nth, piece) in bytes[..first].chunks(LONG).enumerate() {
+                write(memory, offset + nth * LONG, piece);
+            }
             if first < bytes.len() {
                 write(memory, self.ring.bytes, &bytes[first..]);
             }

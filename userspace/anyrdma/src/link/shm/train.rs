@@ -1,4 +1,4 @@
-//! Moves a train of short WRITEs into or out of a ring in one copy.
+//! Moves a train of short WRITEs into or out of a ring, many in one copy.
 
 use std::convert::Infallible;
 
@@ -12,19 +12,26 @@ use super::ring::{Reader, Record};
 use crate::link::{Inlet, Packet};
 use crate::memory::{HostMemory, SharedMemory};
 
-/// Builds as many of `writes` as `record` holds, up to one whose payload is gone. Returns how many.
-/// Their frames are like that of `first`, which has `len` bytes.
+/// The train that starts with `first`, whose frame has `len` bytes.
 #[inline(always)]
-pub(super) fn build<'a>(
+pub(super) fn like(
     record: &mut Record,
     len: usize,
     (envelope, first): (&Envelope, &Transmit<'_>),
-    writes: impl Iterator<Item = (Remote, Source<'a>)>,
-) -> usize {
+) -> Option<Train> {
     let marking = Marking { source_port: SOURCE_PORT, traffic_class: first.traffic_class };
     let (pattern, outgoing) = (record.frame(len), first.outgoing(envelope));
     let Ok(()) = outgoing.emit_with_crc(pattern, marking, |_, crc| Ok::<_, Infallible>(crc));
-    let Some(mut train) = Train::like(pattern) else { return 0 };
+    Train::like(pattern)
+}
+
+/// Builds as many of `writes` as `record` holds, up to one whose payload is gone. Returns how many.
+#[inline(always)]
+pub(super) fn build<'a>(
+    record: &mut Record,
+    (train, len): (&mut Train, usize),
+    writes: impl Iterator<Item = (Remote, Source<'a>)>,
+) -> usize {
     let mut count = 0;
     for (frame, (Remote { address, key }, mut payload)) in record.frames(len).zip(writes) {
         if payload.read(&HostMemory, train.stamp(frame, address, key)).is_err() {
@@ -32,7 +39,8 @@ pub(super) fn build<'a>(
         }
         count += 1;
     }
-    record.frames(len).take(count).for_each(|frame| train.seal(frame));
+    let (records, stride, offset) = record.filled(len, count);
+    train.seal_each(records, stride, offset);
     count
 }
 

@@ -189,27 +189,35 @@ impl Writing<'_> {
         count
     }
 
-    /// Takes as much of a train as one [`Record`] holds, unless it would be lost or find the ring full.
+    /// Takes a train for as long as the ring has room, unless it would be lost.
     #[inline(always)]
     pub(in crate::link) fn send_train<'a>(
         &mut self,
         envelope: &Envelope,
         first: &Transmit<'_>,
-        writes: impl Iterator<Item = (Remote, Source<'a>)>,
+        mut writes: impl Iterator<Item = (Remote, Source<'a>)>,
     ) -> u32 {
         let Outline { slot, frame_len: len, .. } = first.outline(envelope);
-        let writer = self.member.occupied(slot).and_then(|seat| self.writers.to(seat));
-        if len >= BULK || !writer.is_some_and(|writer| writer.has_room()) {
+        let seat = self.member.occupied(slot).filter(|_| len < BULK);
+        let Some(seat) = seat else { return 0 };
+        let Some(mut train) = train::like(&mut self.writers.record, len, (envelope, first)) else {
             return 0;
+        };
+        let mut sent = 0;
+        while self.writers.to(seat).is_some_and(|writer| writer.has_room()) {
+            let count = train::build(&mut self.writers.record, (&mut train, len), &mut writes);
+            if count > 0 {
+                self.push_by(slot, len, |writer, memory, record| {
+                    writer.push_all(memory, record, (len, count));
+                    true
+                });
+            }
+            sent += count as u32;
+            if count < Record::capacity(len) {
+                break;
+            }
         }
-        let count = train::build(&mut self.writers.record, len, (envelope, first), writes);
-        if count > 0 {
-            self.push_by(slot, len, |writer, memory, record| {
-                writer.push_all(memory, record, (len, count));
-                true
-            });
-        }
-        count as u32
+        sent
     }
 
     /// Has `push` add a frame of `len` bytes, or counts why not. Returns false if that does.
