@@ -112,7 +112,7 @@ impl Engine {
     pub(super) fn queue_with_receive(&mut self, polled: Option<Awaited>) -> Option<Awaited> {
         let latest = self.device.take_latest_receive().map(Awaited::Cq);
         let polled = polled.filter(|_| self.has_replies())?;
-        self.has_receive(polled).then_some(polled).or(latest)
+        (latest == Some(polled) || self.has_receive(polled)).then_some(polled).or(latest)
     }
 
     #[inline]

@@ -16,8 +16,8 @@ const TO_DOUBLE: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Grace {
-    length: Duration,
-    half: Duration,
+    /// In microseconds, which are quicker to add to a time than a `Duration`.
+    length: u16,
     doubles_at: Instant,
     last_poll: Instant,
 }
@@ -35,15 +35,20 @@ impl Grace {
         if now > std::mem::replace(&mut self.last_poll, now) + SHORTEST {
             self.on_break(now);
         } else if now >= self.doubles_at {
-            self.set(now, (2 * self.length).clamp(SHORTEST, LONGEST));
+            self.set(now, micros(2 * self.length).clamp(SHORTEST, LONGEST));
         }
-        (now + self.half, now + self.length)
+        (now + micros(self.length / 2), now + micros(self.length))
     }
 
     #[cold]
     fn set(&mut self, now: Instant, length: Duration) {
-        (self.length, self.half, self.doubles_at) = (length, length / 2, now + TO_DOUBLE * length);
+        (self.length, self.doubles_at) = (length.as_micros() as u16, now + TO_DOUBLE * length);
     }
+}
+
+#[inline]
+fn micros(count: u16) -> Duration {
+    Duration::from_micros(count.into())
 }
 
 #[cfg(test)]

@@ -61,7 +61,7 @@ const SPINNING_POLLS: u32 = 32;
 /// How often one round looks for the answer to a load or a store. On `shm`, that spans its round trip.
 const BLOCKED_LOOKS: usize = 64;
 /// The same for a caller whose last poll was in vain. A look costs a fraction of a round.
-const SPINNING_LOOKS: usize = 8;
+const SPINNING_LOOKS: usize = 16;
 /// Timers wait for a backlog of received packets to clear, but for no more rounds than this.
 const MAX_TIMER_POSTPONEMENTS: u32 = 64;
 
@@ -177,9 +177,9 @@ impl Engine {
 
     #[inline]
     fn send_posts(&mut self, now: Instant) {
-        // A deep receive queue is cold, and the sending hides the wait for its next buffer.
-        self.device.take_next_landing().into_iter().for_each(prepare_landing);
         self.send_data(now);
+        // A deep receive queue is cold, and the round trip hides the wait for its next buffer.
+        self.device.take_next_landing().into_iter().for_each(prepare_landing);
         self.echo.on_post(now);
         if !self.ack_hold.on_post(now) {
             self.send_acks(now);
@@ -345,17 +345,16 @@ impl Engine {
         self.last_round > self.last_traffic + time
     }
 
-    /// Passes on events, wakes threads whose completions have come, and returns the memory that can now be unmapped.
+    /// Whether [`tidy`](Self::tidy) has anything to do.
     #[inline(always)]
-    fn tidy(&mut self) -> Vec<MmapRaw> {
-        let has_chores = !self.sleepers.is_empty()
+    fn has_chores(&self) -> bool {
+        !self.sleepers.is_empty()
             || self.device.has_released()
-            || (self.observer.is_some() && self.device.has_events());
-        if has_chores { self.do_chores() } else { Vec::new() }
+            || (self.device.has_events() && self.observer.is_some())
     }
 
-    #[cold]
-    fn do_chores(&mut self) -> Vec<MmapRaw> {
+    /// Passes on events, wakes threads whose completions have come, and returns the memory that can now be unmapped.
+    fn tidy(&mut self) -> Vec<MmapRaw> {
         if let Some(observer) = &mut self.observer {
             while let Some(event) = self.device.poll_event() {
                 // An observer's users see only a status code.

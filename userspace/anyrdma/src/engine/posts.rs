@@ -5,13 +5,13 @@ const BATCH: (u16, u16) = (32, 64);
 
 #[derive(Debug)]
 pub(super) struct Posts {
-    batch: usize,
-    waiting: usize,
+    batch: u64,
+    waiting: u64,
     /// Whether the caller is likely to wait for one of those.
     is_urgent: bool,
     /// The posts since the last that asked for a completion, and since all had last finished.
-    unsignalled: usize,
-    unbroken: usize,
+    unsignalled: u64,
+    unbroken: u64,
 }
 
 impl Posts {
@@ -24,8 +24,8 @@ impl Posts {
     pub(super) fn add(&mut self, is_alone: bool, is_signalled: bool) {
         // A caller that asks for a completion so rarely cannot go on without this one.
         self.is_urgent |= is_alone || (is_signalled && self.unsignalled >= self.batch);
-        self.unsignalled = if is_signalled { 0 } else { self.unsignalled.saturating_add(1) };
-        self.unbroken = self.unbroken.saturating_add(1);
+        self.unsignalled = if is_signalled { 0 } else { self.unsignalled + 1 };
+        self.unbroken += 1;
         self.waiting += 1;
     }
 
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     /// The sizes of the first batches, if one post in `period` asks for a completion.
-    fn batches(period: usize) -> Vec<usize> {
+    fn batches(period: usize) -> Vec<u64> {
         let (mut posts, mut sizes) = (Posts::new(64), Vec::new());
         for nth in 1..=200 {
             posts.add(nth == 1, nth % period == 0);

@@ -1,6 +1,6 @@
 //! An engine as its threads hold it.
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use super::{Engine, now};
 use crate::lock::FairLock;
@@ -14,12 +14,21 @@ impl Shared {
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let mut engine = self.0.lock();
         let outcome = action(&mut engine);
-        let _unmapped_after_unlocking = engine.tidy();
-        drop(engine);
+        if engine.has_chores() {
+            Self::tidy_and_unlock(engine);
+        } else {
+            drop(engine);
+        }
         if self.0.take_note() {
             self.stand_in();
         }
         outcome
+    }
+
+    #[cold]
+    fn tidy_and_unlock(mut engine: MutexGuard<'_, Engine>) {
+        let _unmapped_after_unlocking = engine.tidy();
+        drop(engine);
     }
 
     /// The background thread woke while we had the engine, and has left its round to us.

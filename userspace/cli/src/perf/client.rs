@@ -17,6 +17,8 @@ use super::{Operation, Plan, Report, histograms, staged};
 
 /// The most messages per completion.
 const SIGNAL_INTERVAL: u64 = 32;
+/// Looking after the server would slow every poll, so that waits until nothing has finished for this long.
+const CHECK_AFTER: Duration = Duration::from_millis(1);
 
 /// Runs `plan` against the server at the other end of `stream`.
 pub(crate) fn measure(
@@ -207,7 +209,7 @@ impl<'a, C: Connection> Client<'a, C> {
                 self.round_trips.saturating_record((now - posted_at).as_nanos() as u64);
                 (self.messages, last_progress) = (nth + 1, now);
             }
-            if finished.is_empty() {
+            if now - last_progress > CHECK_AFTER {
                 self.check_server(now - last_progress)?;
             }
         }
