@@ -105,6 +105,39 @@ fn a_reply_leaves_before_the_ack_of_its_request() {
     );
 }
 
+/// A caller that spins gets many of them before the kernel has announced them.
+#[test]
+fn sends_that_are_awaited_come_whole_and_once_as_the_ring_goes_round() {
+    let pair = pair();
+    let [near, far] =
+        [&pair.a, &pair.b].map(|host| open_with(host, |config| config.ring_frames = Some(64)));
+    let (a, b) = connect(&near, &far, |_| {});
+    let message = |nth: u64| random_bytes((nth * 37 % 1300) as usize + 1, nth);
+    let play = |end: &End, is_first: bool| {
+        let (source, sink) = (end.region(&[0; 1300]), end.region(&[0; 1300]));
+        end.qp.receive(0, &sink).unwrap();
+        for (nth, bytes) in (0..4000).map(|nth| (nth, message(nth))) {
+            if (nth % 2 == 0) == is_first {
+                source.write(0, &bytes);
+                end.qp.post(Request::send(source.slice(..bytes.len())).unsignalled()).unwrap();
+            } else {
+                let len = end.wait().len as usize;
+                assert!(sink.to_vec()[..len] == bytes, "message {nth}");
+                end.qp.receive(0, &sink).unwrap();
+            }
+        }
+        (source, sink)
+    };
+    let _regions = thread::scope(|scope| {
+        let other = scope.spawn(|| play(&b, false));
+        (play(&a, true), other.join().unwrap())
+    });
+    eventually("each end has had just the packets of the other", || {
+        let [near, far] = [&near, &far].map(|it| it.counters().transport);
+        (near.rx_packets, far.rx_packets) == (far.tx_packets, near.tx_packets)
+    });
+}
+
 #[test]
 fn small_messages_overtake_a_bulk_write_from_another_thread() {
     let pair = pair();

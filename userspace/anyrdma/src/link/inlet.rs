@@ -83,6 +83,12 @@ impl Inlet<'_> {
         }
     }
 
+    /// Takes such a frame only if it is an intact plain SEND that needs no decision, and says whether.
+    #[inline(always)]
+    pub(super) fn early_frame(&mut self, frame: &[u8]) -> bool {
+        !self.capture.is_on() && PlainSend::may_be(frame) && self.takes_send(frame, &mut false)
+    }
+
     /// Notes it if the ICRC holds, so that a frame that is not taken needs no second check.
     #[inline(never)]
     fn takes_send(&mut self, frame: &[u8], is_verified: &mut bool) -> bool {

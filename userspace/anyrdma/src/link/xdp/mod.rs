@@ -1,6 +1,7 @@
 //! The `xdp` link: our XDP program, and an AF_XDP socket on every receive queue.
 
 mod batch;
+mod lookout;
 mod moderation;
 mod program;
 mod rail;

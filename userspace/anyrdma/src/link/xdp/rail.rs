@@ -29,10 +29,15 @@ impl Rail {
         }
         let mut count = 0;
         for receiver in &mut self.receivers {
-            count += receiver.receive(
+            let announced = receiver.receive(
                 #[inline(always)]
                 |frame, is_verified| inlet.frame(frame, is_verified, egress),
             );
+            // Only for a caller that goes on polling, since the announcement would wake a sleeper.
+            let is_early = announced == 0
+                && inlet.will_return
+                && receiver.receive_early(|frame| inlet.early_frame(frame));
+            count += announced + usize::from(is_early);
         }
         count
     }

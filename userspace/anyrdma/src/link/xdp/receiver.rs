@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
 
 use std::os::fd::{BorrowedFd, RawFd};
+use std::{mem, ptr, slice};
 
 use anyrdma_protocol::wire::Chunks;
 use arrayvec::ArrayVec;
@@ -24,6 +25,8 @@ pub(super) struct Receiver {
     /// The fill ring keeps it open.
     pub(super) socket: RawFd,
     umem: Umem,
+    /// The address of its first byte.
+    umem_start: usize,
     buffer_size: BufferSize,
     ring: Held<ReceiveRing>,
     fill: FillQueue,
@@ -35,6 +38,8 @@ pub(super) struct Receiver {
     next_frame: usize,
     /// The bytes in each buffer of the last batch, if that had few and nothing has been sent since.
     last_lens: ArrayVec<usize, FEW>,
+    /// Whether the ring's next frame has been delivered already.
+    is_ahead: bool,
 }
 
 impl Receiver {
@@ -47,12 +52,16 @@ impl Receiver {
         dealer: &mut Dealer,
     ) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { fill.produce(frames) };
+        let first = unsafe { umem.data(&frames[0]) }.contents().as_ptr().expose_provenance();
+        // With one buffer fewer than the ring has entries, each entry changes in every lap.
+        // SAFETY: the caller's promise.
+        unsafe { fill.produce(&frames[1..]) };
         Self {
             _closed_in_child: ClosedInChild::new(ring.descriptor()),
             socket: ring.descriptor(),
             ring: dealer.deal(ring, &umem, frames.len() as u32),
             umem,
+            umem_start: first - frames[0].addr(),
             buffer_size,
             fill,
             batch: Batch::new(),
@@ -60,6 +69,7 @@ impl Receiver {
             refill_at: (frames.len() / 16).min(RECEIVE_BATCH),
             next_frame: 0,
             last_lens: ArrayVec::new(),
+            is_ahead: false,
         }
     }
 
@@ -67,7 +77,7 @@ impl Receiver {
     pub(super) fn dropped(&self) -> u64 {
         // SAFETY: the struct is plain data, and the kernel writes at most `len` bytes of it.
         unsafe {
-            let mut kernel: libc::xdp_statistics = std::mem::zeroed();
+            let mut kernel: libc::xdp_statistics = mem::zeroed();
             let (place, mut len) = ((&raw mut kernel).cast(), size_of_val(&kernel) as _);
             libc::getsockopt(self.socket, libc::SOL_XDP, libc::XDP_STATISTICS, place, &mut len);
             kernel.rx_dropped + kernel.rx_ring_full
@@ -93,6 +103,21 @@ impl Receiver {
         }
     }
 
+    /// Offers a frame that has just come but is not announced yet, and returns whether that was taken.
+    /// If not, it comes with the next batch.
+    #[inline(always)]
+    pub(super) fn receive_early(&mut self, take: impl FnOnce(&[u8]) -> bool) -> bool {
+        let Held::Here(ring) = &mut self.ring else { return false };
+        let Some((offset, len)) = ring.look_ahead() else { return false };
+        let start = self.umem_start + offset;
+        // SAFETY: the kernel has finished with the buffer at that offset, and any length that it has
+        // ever entered fits one.
+        self.is_ahead =
+            take(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) });
+        self.next_frame = start + self.buffer_size.0 as usize;
+        self.is_ahead
+    }
+
     /// Delivers a batch of frames, each with whether its ICRC is known to be right. Returns how many
     /// buffers that took.
     #[inline]
@@ -104,6 +129,7 @@ impl Receiver {
             Held::Here(ring) => ring.fetch(buffers),
             Held::ByShard(crossing) => crossing.fetch(buffers),
         };
+        let was_ahead = self.is_ahead;
         let count = self.batch.pass(
             fetch,
             #[inline(always)]
@@ -117,6 +143,9 @@ impl Receiver {
                     }
                 }
                 for frame in buffers.split_inclusive(ends_frame) {
+                    if mem::take(&mut self.is_ahead) {
+                        continue;
+                    }
                     // SAFETY: the buffers are ours until they go back on the fill ring below.
                     deliver(
                         unsafe { contents(&self.umem, frame) },
@@ -146,6 +175,7 @@ impl Receiver {
             // SAFETY: the fill ring keeps it open.
             run_driver(unsafe { BorrowedFd::borrow_raw(self.socket) });
         }
-        count
+        // A frame counts once, but a full batch must still show as one.
+        count - usize::from(was_ahead && (1..RECEIVE_BATCH).contains(&count))
     }
 }

@@ -7,42 +7,33 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use xsk_rs::{FrameDesc, RxQueue, TxQueue};
 
+use super::lookout::Lookout;
 use super::transmitter::FRAMES;
-use crate::memory::mappings::find_ring;
-use crate::memory::prefetch;
 
 pub(super) struct ReceiveRing {
     queue: RxQueue,
     busy_polls: bool,
-    /// The addresses of the kernel's count and of the first entry, which serve only as hints.
-    places: Option<(u64, u64)>,
-    entries: u32,
-    taken: u32,
+    /// There is none without `/proc`.
+    lookout: Option<Lookout>,
 }
 
 impl ReceiveRing {
     pub(super) fn new(queue: RxQueue, entries: u32, busy_polls: bool) -> Self {
-        let socket = queue.fd().as_raw_fd();
-        // SAFETY: the queue keeps it open. The struct is plain data, and the kernel writes at most
-        // `len` bytes of it.
-        let (start, ring) = unsafe {
-            let mut offsets: libc::xdp_mmap_offsets = std::mem::zeroed();
-            let (place, mut len) = ((&raw mut offsets).cast(), size_of_val(&offsets) as _);
-            libc::getsockopt(socket, libc::SOL_XDP, libc::XDP_MMAP_OFFSETS, place, &mut len);
-            (find_ring(BorrowedFd::borrow_raw(socket), libc::XDP_PGOFF_RX_RING as u64), offsets.rx)
-        };
-        let places = start.map(|start| (start + ring.producer, start + ring.desc));
-        Self { queue, busy_polls, places, entries, taken: 0 }
+        // SAFETY: the queue keeps its socket open and its ring mapped.
+        let lookout =
+            unsafe { Lookout::find(BorrowedFd::borrow_raw(queue.fd().as_raw_fd()), entries) };
+        Self { queue, busy_polls, lookout }
     }
 
-    /// Asks for the two cache lines that the next fetch would wait for in turn.
     #[inline]
     pub(super) fn prefetch(&self) {
-        if let Some((count, first)) = self.places {
-            let next = (self.taken & (self.entries - 1)) as usize;
-            prefetch(count);
-            prefetch(first + (next * size_of::<libc::xdp_desc>()) as u64);
-        }
+        self.lookout.iter().for_each(Lookout::prefetch);
+    }
+
+    /// See [`Lookout::look`]. The frame's buffers still come with the next fetch that has any.
+    #[inline(always)]
+    pub(super) fn look_ahead(&mut self) -> Option<(usize, usize)> {
+        self.lookout.as_mut()?.look()
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
@@ -53,8 +44,9 @@ impl ReceiveRing {
     pub(super) fn fetch(&mut self, buffers: &mut [FrameDesc]) -> usize {
         // SAFETY: the descriptors are only written, with buffers that the kernel hands over.
         let count = unsafe { self.queue.consume(buffers) };
-        self.taken = self.taken.wrapping_add(count as u32);
-        if count == 0 && self.busy_polls {
+        if count > 0 {
+            self.lookout.iter_mut().for_each(|lookout| lookout.on_taken(count));
+        } else if self.busy_polls {
             // SAFETY: the queue keeps it open.
             run_driver(unsafe { BorrowedFd::borrow_raw(self.descriptor()) });
         }
