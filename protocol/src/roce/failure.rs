@@ -169,7 +169,7 @@ impl Failure {
             Self::ReadsDisabled | Self::StandardPeer | Self::PeerLacksAlgorithm => {
                 Status::LocalOperation
             }
-            Self::Denied(_) => Status::LocalAccess,
+            Self::Denied(_) | Self::InvalidRequest(Invalid::NotAllowed) => Status::LocalAccess,
             Self::Window(_) => Status::Window,
             Self::MtuMismatch { .. } | Self::InvalidRequest(_) | Self::Overrun => Status::Flushed,
         }

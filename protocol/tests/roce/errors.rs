@@ -93,6 +93,18 @@ fn a_refused_write_with_immediate_fails_its_receive() {
 }
 
 #[test]
+fn so_does_one_that_the_queue_pair_does_not_allow() {
+    let mut options = Options::rc();
+    options.access = Access::REMOTE_READ;
+    let mut net = Network::with(&options);
+    let remote = net.b.buffer(1);
+    net.b.receive(7, remote.whole());
+    let write = Verb::Write { to: remote.at(0), immediate: Some(0) };
+    assert_refused(&mut net, write, 1, Nak::InvalidRequest, Status::RemoteInvalidRequest);
+    assert_eq!(net.b.outcomes(), [(7, Status::LocalAccess)]);
+}
+
+#[test]
 fn a_short_or_forbidden_receive_fails_at_both_ends() {
     for (len, access, nak, theirs, ours) in [
         (
