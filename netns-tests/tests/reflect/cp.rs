@@ -356,3 +356,23 @@ fn a_terminal_gets_a_progress_bar() {
         Process::run(script.args(["-qec", &copy, "/dev/null"]).env("TERM", "xterm")).success();
     assert!(screen.contains("of 1.00 MiB") && screen.contains("committed \"source\""), "{screen}");
 }
+
+#[test]
+fn a_client_on_another_interface_gets_a_capture_of_its_own() {
+    let hosts = Hosts::new();
+    let (source, capture) = (hosts.source("file", &[1; 5000]), hosts.root.path().join("seen"));
+    let mut server = hosts.serve(&format!("--capture {}", capture.display()));
+    hosts.assert_copies(&source, "far", "");
+    let mut local = anyrdma(&hosts.pair.b, "cp --link udp");
+    Process::run(local.arg(&source).arg("127.0.0.1:near")).success();
+    let far = hosts.pair.a.ipv4.to_string();
+    for (file, sender) in
+        [(capture.clone(), &*far), (capture.with_extension("127.0.0.1"), "127.0.0.1")]
+    {
+        eventually("the capture has its client's packets", || {
+            let decoded = Process::run(Command::new(built("anyrdma")).arg("decode").arg(&file));
+            decoded.stdout.contains(sender)
+        });
+    }
+    assert!(server.is_running());
+}

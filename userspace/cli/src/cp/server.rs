@@ -94,7 +94,10 @@ impl Server<'_> {
         if let Some(endpoint) = endpoints.iter().find(suits) {
             return Ok(endpoint.clone());
         }
-        let endpoint = Endpoint::open_toward(self.config, dialled)?;
+        // The first endpoint is still writing its capture.
+        let mut config = self.config.clone();
+        config.capture = config.capture.map(|file| file.with_added_extension(dialled.to_string()));
+        let endpoint = Endpoint::open_toward(&config, dialled)?;
         if endpoint.addresses().contains(&dialled) {
             endpoints.push(endpoint.clone());
         }
