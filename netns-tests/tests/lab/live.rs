@@ -51,10 +51,12 @@ fn three_algorithms_cross_a_bottleneck_and_wireshark_sees_their_signals() {
 fn the_example_plugin_runs_live_and_is_in_the_report() {
     let desk =
         Desk::new(Launcher::from(Setting::Xdp, &built("anyrdma").with_file_name("../aimd/debug")));
+    std::fs::write(desk.directory().join("e.toml"), "source_ports = 16\nring_frames = 2048")
+        .unwrap();
     let rows = run(
         &desk,
         &format!(
-            "live-incast.toml {SMALL} --cc aimd,eqds --set workload.flow_bytes=500kB --out out"
+            "live-incast.toml {SMALL} --cc aimd,eqds --set workload.flow_bytes=500kB --config e.toml --out out"
         ),
         2_000_000,
     );
@@ -64,6 +66,9 @@ fn the_example_plugin_runs_live_and_is_in_the_report() {
             .unwrap()
             .contains("<bdi>aimd</bdi>")
     );
+    let saved = std::fs::read(desk.directory().join("out/results.json")).unwrap();
+    let used = &serde_json::from_slice::<Value>(&saved).unwrap()["endpoint"];
+    assert!(used["ring_frames"] == "2048" && used["source_ports"].is_null(), "{used}");
 }
 
 #[test]

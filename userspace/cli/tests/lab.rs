@@ -299,3 +299,17 @@ fn results_of_every_format_still_open_and_repeat() {
     let verdicts = rows(&again(&directory, &format!("compare {saved} new --json")));
     assert!(verdicts.len() == 2 && verdicts.iter().all(|verdict| verdict["interval"].is_array()));
 }
+
+#[test]
+fn a_seed_that_draws_no_flow_is_no_good_run() {
+    let (output, _) =
+        lab(SMALL, "--seeds 100 --set workload.kind=poisson --set workload.duration=5us");
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && said.contains("draws no flow"), "{said}");
+}
+
+#[test]
+fn a_scenario_takes_the_longest_times_that_an_endpoint_does() {
+    let (output, _) = lab(SMALL, "--variant other --set rtt=1s --set timeout=60s");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

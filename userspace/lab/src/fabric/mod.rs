@@ -1,6 +1,7 @@
 //! A modelled fabric of output-queued switches. It has no clock, and does not look into packets.
 
 mod agenda;
+mod classify;
 mod faults;
 mod measure;
 mod port;
@@ -12,13 +13,12 @@ use std::time::Duration;
 
 use anyrdma_protocol::Instant;
 use anyrdma_protocol::congestion::{Algorithm, Arrival, Feedback, LinkInfo};
-use anyrdma_protocol::wire::extension::Message;
 use anyrdma_protocol::wire::ip::{DSCP_TRIMMED, ECN_MARKED};
-use anyrdma_protocol::wire::{roce, ub};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use agenda::Agenda;
+pub(crate) use classify::{is_roce_control, is_ub_control, may_overtake};
 use port::Port;
 pub(crate) use spec::{Depth, Shape, Spec};
 pub(crate) use topology::Topology;
@@ -44,21 +44,6 @@ pub(crate) fn instant(time: Time) -> Instant {
 /// How long `bytes` take at `rate` bits per second.
 pub(crate) fn wire_time(bytes: u64, rate: u64) -> Time {
     (bytes as f64 * 8e12 / rate as f64) as Time
-}
-
-pub(crate) fn is_roce_control(header: &roce::Header) -> bool {
-    use roce::Operation::{Acknowledge, CongestionNotification, Extension};
-    matches!(header.operation, Acknowledge(_) | CongestionNotification | Extension)
-}
-
-pub(crate) fn is_ub_control(header: &ub::Header) -> bool {
-    !matches!(header, ub::Header::Reliable { .. })
-}
-
-/// Whether a control packet with this payload may. A probe stands in for a data packet, and would
-/// have the ones that it overtook taken for lost.
-pub(crate) fn may_overtake(payload: &[u8]) -> bool {
-    !matches!(Message::parse(payload), Ok(Message::Probe(..)))
 }
 
 /// What switches see of a packet, and the rest of it.

@@ -182,6 +182,8 @@ impl Session<'_> {
         let is_valid = |run: &Run| run.real.as_ref().is_some_and(|real| real.valid);
         let (mut results, mut attempts) = (Results::new(self.scenario, Mode::Live), ATTEMPTS);
         results.endpoint = real::peculiarities(&self.base);
+        // Here the scenario or the fabric sets these.
+        results.endpoint.retain(|key, _| !["chunk", "pace", "source_ports"].contains(&&**key));
         on_progress(0);
         for (done, (nth, seed)) in (1..).zip(self.scenario.schedule()) {
             let setup = &self.scenario.variants[nth];

@@ -53,7 +53,7 @@ keys! { |v|
     "fabric.spines", "auto" => fabric.spines = v.optional(|v| v.whole(1..=64))?,
     "fabric.oversubscription", "1" => fabric.oversubscription = v.whole(1..=64)?,
     "fabric.rate", "100G" => fabric.rate = v.rate()?,
-    "fabric.delay", "1us" => fabric.delay = v.short_duration()?,
+    "fabric.delay", "1us" => fabric.delay = v.time_up_to(100)?,
     "fabric.buffer", "5 bdp" => fabric.buffer = v.depth()?,
     "fabric.ecn", "true" => fabric.ecn = v.flag()?,
     "fabric.ecn_min", "0.2 bdp" => fabric.ecn_min = v.depth()?,
@@ -66,7 +66,7 @@ keys! { |v|
     "fabric.loss", "0" => fabric.loss = v.share(0.5)?,
     "fabric.corruption", "0" => fabric.corruption = v.share(0.5)?,
     "fabric.reordering", "0" => fabric.reordering = v.share(1.0)?,
-    "fabric.reorder_delay", "10us" => fabric.reorder_delay = v.short_duration()?,
+    "fabric.reorder_delay", "10us" => fabric.reorder_delay = v.time_up_to(100)?,
     "fabric.slow_links", "0" => fabric.slow_links = v.whole(0..=256)?,
     "fabric.slow_rate", "auto" => fabric.slow_rate = v.optional(Value::rate)?,
     "fabric.slow_host", "none" => fabric.slow_host = v.optional(|v| v.whole(0..=MAX_HOSTS - 1))?,
@@ -102,8 +102,8 @@ keys! { |v|
     "endpoint.extension", "true" => endpoint.extension = v.flag()?,
     "endpoint.mtu", "4096" => endpoint.mtu = v.or_else(v.size()?.and_then(|bytes| Mtu::new(bytes as u32)), "256, 512, 1024, 2048 or 4096")?,
     "endpoint.chunk", "auto" => endpoint.chunk = v.optional(|v| Ok(v.whole(1..=1024)? as u16))?,
-    "endpoint.rtt", "auto" => endpoint.rtt = v.optional(Value::short_duration)?,
-    "endpoint.timeout", "auto" => endpoint.timeout = v.optional(Value::short_duration)?,
+    "endpoint.rtt", "auto" => endpoint.rtt = v.optional(|v| v.time_up_to(1000))?,
+    "endpoint.timeout", "auto" => endpoint.timeout = v.optional(|v| v.time_up_to(60_000))?,
 }
 
 /// An endpoint's keys need no section.
@@ -182,10 +182,10 @@ impl Value<'_> {
         self.or_else(text::duration(self.text), text::DURATION)
     }
 
-    fn short_duration(&self) -> Result<Duration, String> {
-        let time =
-            text::duration(self.text).filter(|time| (1..=100_000_000).contains(&time.as_nanos()));
-        self.or_else(time, "a time from 1ns to 100ms, with its unit")
+    fn time_up_to(&self, most_ms: u64) -> Result<Duration, String> {
+        let most = Duration::from_millis(most_ms);
+        let time = text::duration(self.text).filter(|time| !time.is_zero() && *time <= most);
+        self.or_else(time, &format!("a time from 1ns to {most:?}, with its unit"))
     }
 
     fn size(&self) -> Result<Option<f64>, String> {
