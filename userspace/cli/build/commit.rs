@@ -2,6 +2,9 @@
 
 use std::process::Command;
 
+/// The directories that the command is built from.
+const SOURCES: [&str; 4] = ["crc", "ebpf", "protocol", "userspace"];
+
 fn git(arguments: &[&str]) -> Option<String> {
     let output = Command::new("git").arg("--no-optional-locks").args(arguments).output().ok()?;
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
@@ -17,11 +20,11 @@ pub(crate) fn record() {
     ) else {
         return;
     };
-    let is_dirty = git(&["-C", &root, "status", "--porcelain", "protocol", "userspace"])
+    let is_dirty = git(&[["-C", &root, "status", "--porcelain"], SOURCES].concat())
         .is_some_and(|changes| !changes.is_empty());
     println!("cargo::rustc-env=ANYRDMA_COMMIT={commit}{}", if is_dirty { "-dirty" } else { "" });
-    let watched = [log, format!("{root}/protocol"), format!("{root}/userspace")];
-    for path in watched.iter().filter(|path| std::fs::exists(path).unwrap_or(false)) {
+    let watched = SOURCES.iter().map(|source| format!("{root}/{source}")).chain([log]);
+    for path in watched.filter(|path| std::fs::exists(path).unwrap_or(false)) {
         println!("cargo::rerun-if-changed={path}");
     }
 }

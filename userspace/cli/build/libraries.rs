@@ -29,7 +29,7 @@ pub(crate) fn embed_if_needed() {
     let built = directory.join(target).join(profile);
     println!("cargo::rustc-cfg=embeds_libraries");
     println!("cargo::rustc-env=ANYRDMA_EMBEDDED={}", built.display());
-    for source in ["..", "../../protocol", "../../ebpf/steer.o", "../../Cargo.lock"] {
+    for source in ["..", "../../crc", "../../protocol", "../../ebpf/steer.o", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");
     }
 }
