@@ -109,6 +109,20 @@ fn the_links_and_xdp_modes_talk_to_each_other() {
 }
 
 #[test]
+fn a_pinned_path_holds_without_the_extension() {
+    let (pair, capture) = (pair(), tempfile::NamedTempFile::new().unwrap());
+    let server = serve(&pair.b, &format!("--capture {}", capture.path().display()));
+    let flags =
+        "--protocol ub --extension false --paths single:path=7 --lat --size 1K --seconds 0.05";
+    Process::run(&mut anyrdma(&pair.a, &format!("perf write {} {flags}", pair.b.ipv4))).success();
+    server.finish().success();
+    let data = format!("ip.src == {} && udp.length > 1024", pair.a.ipv4);
+    let ports = tshark(capture.path(), &data, &["udp.srcport"]);
+    let paths = Vec::from_iter(ports.iter().map(|port| port[0].parse::<u16>().unwrap() % 256));
+    assert!(!paths.is_empty() && paths.iter().all(|&path| path == 7), "{paths:?}");
+}
+
+#[test]
 fn both_protocols_work_at_once_on_one_endpoint_and_one_region() {
     for link in LINKS {
         let pair = pair_for(link);

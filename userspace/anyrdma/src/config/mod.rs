@@ -74,7 +74,7 @@ pub struct Config {
     pub pace: bool,
     /// The round trip that they scale them by, the hosts' usual batching included: 200 us by default.
     pub rtt: Duration,
-    /// The packets per decision on pacing, credit and path. By default one on `xdp`, one burst on `udp`, and 16 on `shm`.
+    /// The packets per decision on pacing, credit and path. By default one on `xdp`, one burst on `udp`, and 64 on `shm`.
     pub chunk: Option<u16>,
     /// The sockets that `udp` sends through, and so its paths: a power of two up to 256, and 8 by default.
     pub source_ports: u16,

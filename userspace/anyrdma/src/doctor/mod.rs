@@ -54,7 +54,7 @@ impl Verdict {
 /// Any endpoint that is open there answers. This sends it under 200 datagrams, for up to 20 seconds.
 pub fn examine(config: &Config, peer: Option<IpAddr>) -> Result<Vec<Finding>> {
     config.check()?;
-    let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
+    let mut netlink = Netlink::open()?;
     let mut findings = vec![host::kernel(config)];
     let (rails, mtu) = match Interface::rails(&mut netlink, config, peer) {
         Ok(found) => found,

@@ -64,7 +64,7 @@ impl Follower {
     ) -> Result<Helper> {
         let follower = Self {
             engine: engine.clone(),
-            netlink: Netlink::open().map_err(Error::system("open a netlink socket"))?,
+            netlink: Netlink::open()?,
             changes,
             traffic: Arc::new(Flag::new().map_err(Error::system("open an eventfd"))?),
             rails,

@@ -55,7 +55,7 @@ impl Runtime {
         config.check()?;
         let algorithm = config.algorithms.build(&config.cc)?;
         let policy = config.path_policies.build(&config.paths)?;
-        let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
+        let mut netlink = Netlink::open()?;
         let changes = config.named_memory().is_none().then(Changes::subscribe).transpose();
         let changes = changes.map_err(Error::system("open a netlink socket"))?;
         let (rails, mtu) = Interface::rails(&mut netlink, config, peer)?;
@@ -158,7 +158,10 @@ impl Runtime {
         self.check_tags(self.link)?;
         // Otherwise the specification leaves every loss of a sprayed packet to the timer.
         let may_spray = config.extension && config.ub_retransmit == ub::Retransmission::Selective;
-        let paths = config.path_policies.build(if may_spray { &config.paths } else { "single" })?;
+        let paths = match may_spray || !self.policy.reorders() {
+            true => config.path_policies.build(&config.paths)?,
+            false => config.path_policies.build("single")?,
+        };
         let mut settings = ub::Settings::new(mtu, self.algorithm.clone(), paths);
         settings.tuning = config.tuning(self.speed);
         settings.timeout = config.ub_timeout;

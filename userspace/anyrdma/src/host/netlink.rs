@@ -19,9 +19,10 @@ pub(crate) struct Netlink {
 }
 
 impl Netlink {
-    pub(crate) fn open() -> io::Result<Self> {
-        let socket = Socket::new(NETLINK_ROUTE)?;
-        socket.connect(&SocketAddr::new(0, 0))?;
+    pub(crate) fn open() -> crate::Result<Self> {
+        let socket = Socket::new(NETLINK_ROUTE)
+            .and_then(|socket| socket.connect(&SocketAddr::new(0, 0)).map(|()| socket))
+            .map_err(crate::Error::system("open a netlink socket"))?;
         Ok(Self { socket, sequence: 0, has_loopback: false })
     }
 

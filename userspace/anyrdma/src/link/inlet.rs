@@ -1,4 +1,11 @@
 //! From a received frame to the protocol that it belongs to.
+//!
+//! ```text
+//! known to be ours (xdp):  frame or early_frame -> takes_send
+//!                          frame -> any_frame (-> unusual_frame) -> steered -> deliver or deliver_ub
+//! anything (shm):          unsorted (-> unusual_unsorted) -> sort -> deliver or deliver_ub
+//! from a socket (udp):     reframed -> sort
+//! ```
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -192,12 +199,12 @@ impl Inlet<'_> {
             Some(datagram) if is_rdma(datagram) && (is_verified || has_valid_icrc(datagram)) => {
                 self.sort(frame, datagram, true, egress)
             }
-            _ => self.unusual(frame, is_verified, egress),
+            _ => self.unusual_unsorted(frame, is_verified, egress),
         }
     }
 
     #[inline(never)]
-    fn unusual(&mut self, frame: &[u8], is_verified: bool, egress: &mut impl Egress) {
+    fn unusual_unsorted(&mut self, frame: &[u8], is_verified: bool, egress: &mut impl Egress) {
         match &Datagram::parse_ethernet(frame.into()) {
             Ok(datagram) if is_rdma(datagram) => {
                 self.sort(frame, datagram, is_verified || has_valid_icrc(datagram), egress)

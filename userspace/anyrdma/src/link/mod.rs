@@ -106,7 +106,7 @@ pub(crate) trait Link {
         false
     }
 
-    /// Builds a packet, choosing its source port and sealing its ICRC. It leaves on the next flush.
+    /// Builds a packet, choosing its source port and sealing its ICRC. It leaves by the next flush.
     fn stage(
         &mut self,
         envelope: &Envelope,
@@ -218,7 +218,7 @@ anyrdma_protocol::counters! {
         dropped_malformed,
         /// Packets dropped for a wrong ICRC. NAT on the way causes this.
         dropped_bad_icrc,
-        /// Unified Bus packets that came through XDP before anything here had started Unified Bus.
+        /// Unified Bus packets that came before anything here had started Unified Bus.
         dropped_unsupported,
         /// Packets that we did not send, because the interface, or a peer on `shm`, has stopped taking any.
         dropped_link_stalled,

@@ -160,7 +160,7 @@ impl Survey {
     /// Looks, and opens nothing.
     pub fn of(config: &Config) -> Result<Self> {
         config.check()?;
-        let mut netlink = Netlink::open().map_err(Error::system("open a netlink socket"))?;
+        let mut netlink = Netlink::open()?;
         let (mut rails, mtu) = Interface::rails(&mut netlink, config, None)?;
         let Interface { name, index, mac, addresses, .. } = rails.swap_remove(0);
         Ok(Self { name, index, mac, addresses, mtu })

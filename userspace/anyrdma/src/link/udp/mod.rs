@@ -26,7 +26,7 @@ use transmitter::Transmitter;
 
 pub(crate) use courier::Courier;
 pub(crate) use receiver::Receiver;
-pub(crate) use socket::{BUFFER, Headers, Socket, set_option};
+pub(crate) use socket::{BUFFER, Headers, Socket, get_option, set_option};
 
 /// A larger window adds only delay, at the speeds that sockets reach.
 const MAX_WINDOW_BYTES: u32 = 1 << 20;

@@ -149,19 +149,9 @@ impl Socket {
     /// The datagrams that the kernel has dropped for want of room.
     pub(super) fn drops(&self) -> u64 {
         const SO_MEMINFO: c_int = 55;
-        let mut figures = [0_u32; 9];
-        let mut len = size_of_val(&figures) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes.
-        unsafe {
-            libc::getsockopt(
-                self.descriptor(),
-                libc::SOL_SOCKET,
-                SO_MEMINFO,
-                figures.as_mut_ptr().cast(),
-                &mut len,
-            )
-        };
-        figures[8].into()
+        // SAFETY: any bytes make integers.
+        let figures = unsafe { get_option::<[u32; 9]>(self, libc::SOL_SOCKET, SO_MEMINFO) };
+        figures.map_or(0, |figures| figures[8].into())
     }
 
     /// Sends to `port`. A link-local destination is on the interface with index `scope`.
@@ -318,6 +308,19 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
 #[inline]
 fn check(returned: libc::c_long) -> io::Result<usize> {
     usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+}
+
+/// For the options that rustix lacks. What the kernel leaves out is zero.
+///
+/// # Safety
+/// Any bytes must make a valid `T`.
+pub(crate) unsafe fn get_option<T>(socket: impl AsFd, level: c_int, name: c_int) -> Option<T> {
+    let (mut value, mut len) = (mem::MaybeUninit::<T>::zeroed(), size_of::<T>() as libc::socklen_t);
+    let (socket, place) = (socket.as_fd().as_raw_fd(), value.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `len` bytes, and the caller takes any.
+    unsafe {
+        (libc::getsockopt(socket, level, name, place, &mut len) == 0).then(|| value.assume_init())
+    }
 }
 
 /// For the options that rustix lacks.

@@ -6,13 +6,14 @@
 
 #![allow(unsafe_code, reason = "a ring that is shared with the kernel")]
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use libc::xdp_desc;
 
+use crate::link::udp::get_option;
 use crate::memory::mappings::find_ring;
 use crate::memory::prefetch;
 
@@ -32,14 +33,9 @@ impl Lookout {
     /// # Safety
     /// The socket's receive ring must have so many `entries`, and stay mapped while the result lives.
     pub(super) unsafe fn find(socket: BorrowedFd<'_>, entries: u32) -> Option<Self> {
-        // SAFETY: the struct is plain data, and the kernel writes at most `len` bytes of it.
-        let ring = unsafe {
-            let mut offsets: libc::xdp_mmap_offsets = std::mem::zeroed();
-            let (place, mut len) = ((&raw mut offsets).cast(), size_of_val(&offsets) as _);
-            let (level, option) = (libc::SOL_XDP, libc::XDP_MMAP_OFFSETS);
-            (libc::getsockopt(socket.as_raw_fd(), level, option, place, &mut len) == 0)
-                .then_some(offsets.rx)?
-        };
+        // SAFETY: the struct is plain data.
+        let libc::xdp_mmap_offsets { rx: ring, .. } =
+            unsafe { get_option(socket, libc::SOL_XDP, libc::XDP_MMAP_OFFSETS) }?;
         let start = find_ring(socket, libc::XDP_PGOFF_RX_RING as u64)?;
         let (count, first) = (start + ring.producer, start + ring.desc);
         Some(Self { count, first, entries, taken: 0, seen: None })

@@ -1,12 +1,12 @@
 //! The `xdp` link: our XDP program, and an AF_XDP socket on every receive queue.
 
 mod batch;
+mod greeter;
 mod lookout;
 mod moderation;
 mod program;
 mod rail;
 mod receiver;
-mod responder;
 mod rings;
 mod setup;
 mod shard;

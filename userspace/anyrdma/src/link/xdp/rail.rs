@@ -2,7 +2,7 @@
 
 use anyrdma_protocol::wire::Chunks;
 
-use super::responder::Responder;
+use super::greeter::Greeter;
 use super::{Program, Receiver, Transmitters, XdpMode};
 use crate::host::Interface;
 use crate::link::{Inlet, LinkCounters};
@@ -14,7 +14,7 @@ pub(super) struct Rail {
     pub(super) mode: XdpMode,
     pub(super) program: Program,
     pub(super) receivers: Vec<Receiver>,
-    pub(super) responder: Option<Box<Responder>>,
+    pub(super) greeter: Option<Box<Greeter>>,
 }
 
 /// They keep other processes from the queues.
@@ -24,7 +24,7 @@ impl Rail {
     #[inline]
     pub(super) fn receive(&mut self, inlet: &mut Inlet<'_>, egress: &mut Transmitters) -> usize {
         self.program.forward_log();
-        if self.responder.is_some() {
+        if self.greeter.is_some() {
             return self.receive_all(inlet, egress);
         }
         let mut count = 0;
@@ -45,8 +45,8 @@ impl Rail {
     /// At an address of our own we also get what the kernel would have taken.
     #[inline(never)]
     fn receive_all(&mut self, inlet: &mut Inlet<'_>, egress: &mut Transmitters) -> usize {
-        let Self { index, receivers, responder: Some(responder), .. } = self else { return 0 };
-        let mut sort = |frame: Chunks<'_>, is_verified| match responder.answer(frame) {
+        let Self { index, receivers, greeter: Some(greeter), .. } = self else { return 0 };
+        let mut sort = |frame: Chunks<'_>, is_verified| match greeter.answer(frame) {
             Some(reply) if reply.is_empty() => {}
             Some(reply) => {
                 egress.pass(*index, &reply);
@@ -62,7 +62,7 @@ impl Rail {
     }
 
     pub(super) fn follow(&mut self, interface: &Interface) {
-        self.responder.iter_mut().for_each(|responder| responder.set_mac(interface.mac));
+        self.greeter.iter_mut().for_each(|greeter| greeter.set_mac(interface.mac));
         if let Err(error) = self.program.set_addresses(&interface.addresses) {
             tracing::warn!(
                 "{}: XDP leaves a new address to the slower udp link: {error}",

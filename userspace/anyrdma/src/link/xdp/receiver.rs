@@ -15,6 +15,7 @@ use super::shard::{Dealer, Held, VERIFIED};
 use super::socket::BufferSize;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
+use crate::link::udp::get_option;
 use crate::memory::{prefetch, prefetch_all};
 
 /// A batch of no more buffers is fetched all at once.
@@ -75,13 +76,11 @@ impl Receiver {
 
     /// The frames that the kernel had no room for.
     pub(super) fn dropped(&self) -> u64 {
-        // SAFETY: the struct is plain data, and the kernel writes at most `len` bytes of it.
-        unsafe {
-            let mut kernel: libc::xdp_statistics = mem::zeroed();
-            let (place, mut len) = ((&raw mut kernel).cast(), size_of_val(&kernel) as _);
-            libc::getsockopt(self.socket, libc::SOL_XDP, libc::XDP_STATISTICS, place, &mut len);
-            kernel.rx_dropped + kernel.rx_ring_full
-        }
+        // SAFETY: the fill ring keeps the socket open, and the struct is plain data.
+        let kernel: Option<libc::xdp_statistics> = unsafe {
+            get_option(BorrowedFd::borrow_raw(self.socket), libc::SOL_XDP, libc::XDP_STATISTICS)
+        };
+        kernel.map_or(0, |kernel| kernel.rx_dropped + kernel.rx_ring_full)
     }
 
     /// Whether a shard has passed on frames that have yet to be delivered.
@@ -110,16 +109,16 @@ impl Receiver {
         let Held::Here(ring) = &mut self.ring else { return false };
         let Some((offset, len)) = ring.look_ahead() else { return false };
         let start = self.umem_start + offset;
-        // SAFETY: the kernel has finished with the buffer at that offset, and any length that it has
-        // ever entered fits one.
+        // SAFETY: the kernel has entered that offset, and any length that it enters fits a buffer. It
+        // stores a frame before its entry (see `lookout`), and gets the buffer back only after `receive`.
         self.is_ahead =
             take(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) });
-        self.next_frame = start + self.buffer_size.0 as usize;
+        self.next_frame = start + if self.is_ahead { self.buffer_size.0 as usize } else { 0 };
         self.is_ahead
     }
 
     /// Delivers a batch of frames, each with whether its ICRC is known to be right. Returns how many
-    /// buffers that took.
+    /// buffers that took, less one that was taken early.
     #[inline]
     pub(super) fn receive(&mut self, mut deliver: impl FnMut(Chunks<'_>, bool)) -> usize {
         // Another core writes a frame, and then its descriptor. Asking for a small frame's cache lines
@@ -175,7 +174,7 @@ impl Receiver {
             // SAFETY: the fill ring keeps it open.
             run_driver(unsafe { BorrowedFd::borrow_raw(self.socket) });
         }
-        // A frame counts once, but a full batch must still show as one.
+        // A full batch must still show as one.
         count - usize::from(was_ahead && (1..RECEIVE_BATCH).contains(&count))
     }
 }

@@ -18,8 +18,10 @@ pub(super) struct ReceiveRing {
 }
 
 impl ReceiveRing {
-    pub(super) fn new(queue: RxQueue, entries: u32, busy_polls: bool) -> Self {
-        // SAFETY: the queue keeps its socket open and its ring mapped.
+    /// # Safety
+    /// The queue's ring must have so many `entries`.
+    pub(super) unsafe fn new(queue: RxQueue, entries: u32, busy_polls: bool) -> Self {
+        // SAFETY: the caller's promise. The queue keeps its socket open and its ring mapped.
         let lookout =
             unsafe { Lookout::find(BorrowedFd::borrow_raw(queue.fd().as_raw_fd()), entries) };
         Self { queue, busy_polls, lookout }

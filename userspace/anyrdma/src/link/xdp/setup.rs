@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::responder::Responder;
+use super::greeter::Greeter;
 use super::shard::Dealer;
 use super::socket::{self, BufferSize, Queue, Shape};
 use super::{Claims, Program, Rail, Seat, Transmitters, XdpLink, XdpMode, transmitter};
@@ -109,9 +109,8 @@ impl<'a> Attempt<'a> {
         for &mode in modes {
             match self.bind(mode) {
                 Ok(queues) => {
-                    let responder = interface.owns_addresses.then(|| Responder::new(interface));
-                    let responder =
-                        responder.transpose().map_err(Error::system("take an address"))?;
+                    let greeter = interface.owns_addresses.then(|| Greeter::new(interface));
+                    let greeter = greeter.transpose().map_err(Error::system("take an address"))?;
                     let (receivers, senders): (_, Vec<_>) =
                         queues.into_iter().map(|queue| queue.put_to_work(dealer)).unzip();
                     transmitters.add_rail(interface.mac, senders.into_iter().flatten());
@@ -120,7 +119,7 @@ impl<'a> Attempt<'a> {
                         mode,
                         program: self.program,
                         receivers,
-                        responder: responder.map(Box::new),
+                        greeter: greeter.map(Box::new),
                     });
                 }
                 Err(cause) => {

@@ -125,9 +125,11 @@ pub(super) fn open(interface: &str, queue: u32, shape: Shape) -> io::Result<Queu
     }
     let (fill, completions) =
         rings.ok_or_else(|| io::Error::other("a new UMEM came without its rings"))?;
+    // SAFETY: the socket was bound with a ring of that size.
+    let rx = unsafe { ReceiveRing::new(rx, rx_size.get(), shape.busy_polls) };
     Ok(Queue {
         umem: (umem, shape.buffer_size),
-        inbound: ((ReceiveRing::new(rx, rx_size.get(), shape.busy_polls), fill), rx_frames),
+        inbound: ((rx, fill), rx_frames),
         outbound: sends.then(|| ((TransmitRing::new(tx), completions), tx_frames)),
     })
 }

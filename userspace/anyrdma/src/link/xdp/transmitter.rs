@@ -90,7 +90,7 @@ impl Transmitter {
         self.discarded
     }
 
-    /// Has `build` write a frame of `len` bytes, which leaves on the next flush if that succeeds.
+    /// Has `build` write a frame of `len` bytes, which leaves by the next flush if that succeeds.
     #[inline(always)]
     pub(super) fn stage<E>(
         &mut self,

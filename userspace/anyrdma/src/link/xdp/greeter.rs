@@ -17,7 +17,7 @@ use crate::link::udp::Socket;
 
 const ETHERNET_HEADER: usize = 14;
 
-pub(super) struct Responder {
+pub(super) struct Greeter {
     mac: [u8; 6],
     neighbours: Stack,
     echoes: Stack,
@@ -25,7 +25,7 @@ pub(super) struct Responder {
     _membership: Socket,
 }
 
-impl Responder {
+impl Greeter {
     pub(super) fn new(interface: &Interface) -> io::Result<Self> {
         let membership = Socket::open()?;
         for ip in &interface.addresses {
