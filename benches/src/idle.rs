@@ -23,8 +23,10 @@ pub(crate) fn run(args: &Args) -> Result<bool> {
         .spawn()?;
     // Its first line says that the endpoint is open.
     let ready = server.stderr.take().map(|stderr| BufReader::new(stderr).lines().next());
-    let measured =
-        ready.flatten().context("perf serve did not start").and_then(|_| measure(server.id()));
+    let measured = ready.flatten().context("perf serve did not start").and_then(|line| {
+        let line = line?;
+        measure(server.id()).with_context(|| format!("perf serve said: {line}"))
+    });
     server.kill()?;
     server.wait()?;
     let (cpu_percent, peak_mib) = measured?;

@@ -8,7 +8,8 @@ use std::time::Duration;
 pub struct LinkInfo {
     /// The payload of a full packet, in bytes.
     pub mtu: u32,
-    /// The most packets that a connection keeps in flight, whatever its window says.
+    /// The most packets that a connection keeps in flight, whatever its window says. On `shm`, five
+    /// short RC requests count as one.
     pub max_window: u32,
     /// The link's speed in bits per second, where known.
     pub rate: Option<u64>,

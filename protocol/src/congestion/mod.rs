@@ -119,7 +119,8 @@ pub trait Sender: Debug + Send {
     fn on_control(&mut self, _now: Instant, _control: Control) {}
 
     /// Bytes to send to the receiver half in a packet of their own, such as a request for credit.
-    /// This is asked after every other call. The packet may be lost, or replaced by the next.
+    /// With the extension, this is asked after each departure, ACK, hole and control packet, and after
+    /// a `permit` that says to wait. The packet may be lost, or replaced by the next.
     fn poll_control(&mut self, _now: Instant) -> Option<Feedback> {
         None
     }

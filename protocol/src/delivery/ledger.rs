@@ -187,7 +187,7 @@ impl Ledger {
         self.records.front().map(|record| record.bytes.into())
     }
 
-    /// The most that the window can ever be.
+    /// The most that the window can be, before short packets are packed.
     #[inline]
     pub fn max_window(&self) -> u32 {
         self.max_window
@@ -443,7 +443,6 @@ mod tests {
             3
         }
 
-        #[inline(always)]
         fn on_send(&mut self, _: Instant, packet: &Departure) -> Feedback {
             Feedback([packet.backlog as u8; 16])
         }

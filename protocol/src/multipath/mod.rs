@@ -39,8 +39,8 @@ pub struct PathId(pub u8);
 
 /// A path policy with its parameters.
 pub trait Policy: Debug + Send + Sync {
-    /// Whether packets may overtake each other. A standard peer takes that for loss, so toward one
-    /// every policy gives way to `single`.
+    /// Whether packets may overtake each other. A standard RoCE peer takes that for loss, so toward one
+    /// such a policy gives way to `single`.
     fn reorders(&self) -> bool;
 
     /// The state for a new connection. `home` differs between connections, to spread them.

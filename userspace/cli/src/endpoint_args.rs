@@ -51,7 +51,7 @@ pub(crate) struct EndpointArgs {
     /// The round trip that algorithms scale by [default: 200us]
     #[arg(long, global = true, value_name = "TIME")]
     rtt: Option<String>,
-    /// Packets per decision on pacing, credit and path [default: 1 on xdp, a burst on udp, 16 on shm]
+    /// Packets per decision on pacing, credit and path [default: 1 on xdp, a burst on udp, 64 on shm]
     #[arg(long, global = true, value_name = "COUNT")]
     chunk: Option<String>,
     /// The source ports of udp, a power of two up to 256 [default: 8]

@@ -63,7 +63,7 @@ struct Run {
     /// Measure latency, with one message at a time
     #[arg(long)]
     lat: bool,
-    /// Bytes per message, such as 4096 or 64K [default: 64K, or 64 with --lat and for load and store]
+    /// Bytes per message, such as 4096 or 64K [default: 64K; 64 with --lat or --mode uno, and for load and store; 8 for atomic]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     size: Option<u32>,
     /// How long to go on starting messages

@@ -32,6 +32,7 @@ macro_rules! interpose {
             #[unsafe(link_section = ".init_array")]
             static ON_LOAD: extern "C" fn() = {
                 extern "C" fn look_up() {
+                    // SAFETY: the name ends with a NUL, and `dlerror` only clears this thread's message.
                     unsafe { (displaced(&NEXT, concat!(stringify!($name), "\0")), libc::dlerror()) };
                 }
                 look_up
