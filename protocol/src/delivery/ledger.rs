@@ -80,6 +80,8 @@ pub(super) struct Dialogue {
     pub(super) control: Option<Feedback>,
     /// Nothing has come back since the last of those left.
     pub(super) awaits_answer: bool,
+    /// How many of them have left since the receiver half last said anything.
+    pub(super) unheeded: u8,
 }
 
 /// The sending side of one reliable connection.
@@ -422,7 +424,7 @@ impl Ledger {
 
     /// Passes on a control packet from the peer's receiver half.
     pub fn on_control(&mut self, now: Instant, control: Control) {
-        self.dialogue.awaits_answer = false;
+        (self.dialogue.awaits_answer, self.dialogue.unheeded) = (false, 0);
         self.congestion.on_control(now, control);
         self.listen(now);
     }

@@ -8,6 +8,9 @@ use crate::congestion::{Ack, Departure, Flight, LinkInfo, Loss, Sender};
 use crate::multipath::{Chooser, PathId};
 use crate::wire::extension::{Message, Mishap, Report, Stream};
 
+/// A peer may answer every probe, and still have no receiver half that answers control packets.
+const MAX_UNHEEDED: u8 = 64;
+
 /// The packets that a report is the first to show as arrived.
 #[derive(Default)]
 struct News {
@@ -350,9 +353,9 @@ impl Ledger {
         }
     }
 
-    /// Whether so many probes have gone unanswered that it sends no more by itself.
+    /// Whether so many probes, or control packets, have gone unanswered that more would be in vain.
     pub fn is_ignored(&self) -> bool {
-        self.detector.next_probe().is_none()
+        self.detector.next_probe().is_none() || self.dialogue.unheeded >= MAX_UNHEEDED
     }
 
     /// Makes a probe due now.
@@ -375,6 +378,7 @@ impl Ledger {
         if let Some(control) = self.dialogue.control.take() {
             // A probe has the peer try another path for its answers.
             self.dialogue.is_probe_due |= std::mem::replace(&mut self.dialogue.awaits_answer, true);
+            self.dialogue.unheeded = self.dialogue.unheeded.saturating_add(1);
             return Some((self.paths.choose_proven(now), Message::ToReceiver(stream, control)));
         }
         if !std::mem::take(&mut self.dialogue.is_probe_due) {

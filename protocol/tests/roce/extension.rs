@@ -21,6 +21,10 @@ fn is_hello(sent: &Sent) -> bool {
     sent.header.operation == Operation::Extension && sent.first_byte == HELLO
 }
 
+fn is_credit(sent: &Sent) -> bool {
+    sent.header.operation == Operation::Extension && sent.first_byte == Some(5)
+}
+
 fn is_data(sent: &Sent) -> bool {
     matches!(sent.header.operation, Operation::Write { .. } | Operation::ReadResponse { .. })
 }
@@ -296,6 +300,33 @@ fn a_response_that_nobody_has_asked_for_is_not_resent_for_ever() {
         net.run();
         assert!((2..=34).contains(&net.log.iter().filter(|sent| is_data(sent)).count()), "{cc}");
     }
+}
+
+#[test]
+fn a_responder_stops_asking_for_credit_that_never_comes_and_goes_on_if_it_does() {
+    let mut net = agreed(&Options::extended("eqds:speculative=1", "spray"));
+    let place = net.b.buffer(2048).at(0);
+    let read = Operation::ReadRequest(Reth { address: place.address, key: place.key, len: 2048 });
+    net.drop_when(is_credit);
+    net.forge(Side::A, Service::Rc, psn(0), read, 0);
+    net.run();
+    let responses = |net: &Network| net.log.iter().filter(|sent| is_data(sent)).count();
+    assert!(responses(&net) < 8 && net.log.len() < 300, "{} packets", net.log.len());
+
+    let header = Header::new(Service::Rc, net.b.qpn, psn(0), Operation::Extension);
+    let credit = Message::ToSender(Stream::Responses, Feedback::from_words([1 << 20, 0]));
+    net.forge_packet(Side::A, header, credit.emit(&mut [0; _]));
+    net.run();
+    assert!(responses(&net) >= 8);
+}
+
+#[test]
+fn nor_does_a_requester_ask_for_ever() {
+    let mut net = agreed(&Options::extended("eqds:speculative=1", "spray"));
+    net.drop_when(is_credit);
+    post(&mut net, false, 64);
+    net.run();
+    assert_eq!(net.a.outcomes().len(), 1);
 }
 
 #[test]

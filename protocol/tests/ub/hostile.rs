@@ -198,6 +198,25 @@ fn credit_renews_no_retries_toward_a_peer_that_lacks_what_a_forger_has_acknowled
 }
 
 #[test]
+fn a_sender_does_not_wait_for_ever_for_credit_from_a_peer_that_answers_all_else() {
+    let mut net = Net::with(2, |settings| {
+        settings.congestion = Registry::default().build("eqds:speculative=1").unwrap();
+        (settings.tuning.extension, settings.channels) = (true, 1);
+    });
+    let (pair, source, sink) =
+        (net.pair(Mode::Roi), net[A].area(&[1; 65536]), net[B].area(&[0; 65536]));
+    net.hinder(None, |seen| matches!(Message::parse(&seen.payload), Ok(Message::ToSender(..))));
+    net.post(pair, [write(1, source, sink)]);
+    let end = net.now + Duration::from_secs(60);
+    while net[A].device.has_outstanding_requests() {
+        assert!(net.now < end, "it never ends");
+        net.run_for(millis(10));
+    }
+    net[A].poll();
+    assert_eq!(net[A].statuses().len(), 1);
+}
+
+#[test]
 fn peers_that_never_fill_their_holes_leave_others_their_recovery() {
     let mut net = Net::with(2, |settings| settings.channels = 16);
     let (pair, sink, source) = (net.pair(Mode::Roi), net[A].area(&[0; 8]), net[B].area(&[0; 8]));

@@ -42,7 +42,7 @@ impl Outflow {
             && match ledger.permit(now) {
                 Permit::Now => true,
                 Permit::At(time) => {
-                    // Nothing else would stop it asking a peer that has gone for credit.
+                    // Nothing else would stop it asking for credit from a peer that gives none.
                     self.paced_until = Some(time).filter(|_| !ledger.is_ignored());
                     false
                 }
