@@ -159,7 +159,7 @@ impl Runtime {
         // Otherwise the specification leaves every loss of a sprayed packet to the timer.
         let may_spray = config.extension && config.ub_retransmit == ub::Retransmission::Selective;
         let paths = match may_spray || !self.policy.reorders() {
-            true => config.path_policies.build(&config.paths)?,
+            true => self.policy.clone(),
             false => config.path_policies.build("single")?,
         };
         let mut settings = ub::Settings::new(mtu, self.algorithm.clone(), paths);

@@ -148,8 +148,7 @@ fn check(setup: &Setup, scale: u32) -> Result<(), Failure> {
 fn check_run(setup: &Setup, seed: u64, scale: u32) -> Result<(), Failure> {
     let flows = setup.flows(seed);
     if flows.is_empty() {
-        let problem =
-            format!("seed {seed} draws no flow; raise workload.load or workload.duration");
+        let problem = format!("seed {seed} {}", workload::DRAWS_NO_FLOW);
         return Err(Failure::mistake(problem).within(&setup.name));
     }
     network::check_size(workload::hosts_of(&flows).len())

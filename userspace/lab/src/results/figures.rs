@@ -67,7 +67,7 @@ impl Seen {
         };
         let late =
             || format!("the limit of {:?} has passed; raise it with --set limit=TIME", setup.limit);
-        let empty = || "it draws no flow; raise workload.load or workload.duration".to_owned();
+        let empty = || format!("it {}", workload::DRAWS_NO_FLOW);
         let problem = self.problem.or((unfinished > 0).then(late)).or(flows.is_empty().then(empty));
         Run { figures, real: None, problem, per_flow, trace: Some(self.trace) }
     }

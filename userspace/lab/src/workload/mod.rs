@@ -14,6 +14,8 @@ use crate::fabric::{self, Time};
 pub(crate) const DEPTH: u32 = 16;
 /// The most flows in one run. Each has a connection of its own.
 pub(crate) const MAX_FLOWS: u64 = 1 << 17;
+/// What is said of a seed whose workload is empty.
+pub(crate) const DRAWS_NO_FLOW: &str = "draws no flow; raise workload.load or workload.duration";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Kind {

@@ -7,7 +7,6 @@
 #![allow(unsafe_code, reason = "a ring that is shared with the kernel")]
 
 use std::os::fd::BorrowedFd;
-use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -15,7 +14,7 @@ use libc::xdp_desc;
 
 use crate::link::udp::get_option;
 use crate::memory::mappings::find_ring;
-use crate::memory::prefetch;
+use crate::memory::{pointer, prefetch};
 
 const SEES_STORES_IN_ORDER: bool = cfg!(target_arch = "x86_64");
 
@@ -65,7 +64,7 @@ impl Lookout {
         if !SEES_STORES_IN_ORDER {
             return None;
         }
-        let entry = with_exposed_provenance_mut::<xdp_desc>(self.next_entry() as usize);
+        let entry = pointer(self.next_entry()).cast::<xdp_desc>();
         // SAFETY: the entry is in the ring, which is mapped, and both fields are aligned.
         let (offset, len) = unsafe {
             (

@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "buffers that are shared with the kernel")]
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::{mem, ptr, slice};
+use std::{mem, slice};
 
 use anyrdma_protocol::wire::Chunks;
 use arrayvec::ArrayVec;
@@ -16,7 +16,7 @@ use super::socket::BufferSize;
 use crate::fork::ClosedInChild;
 use crate::link::RECEIVE_BATCH;
 use crate::link::udp::get_option;
-use crate::memory::{prefetch, prefetch_all};
+use crate::memory::{pointer, prefetch, prefetch_all};
 
 /// A batch of no more buffers is fetched all at once.
 const FEW: usize = 2;
@@ -111,8 +111,7 @@ impl Receiver {
         let start = self.umem_start + offset;
         // SAFETY: the kernel has entered that offset, and any length that it enters fits a buffer. It
         // stores a frame before its entry (see `lookout`), and gets the buffer back only after `receive`.
-        self.is_ahead =
-            take(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) });
+        self.is_ahead = take(unsafe { slice::from_raw_parts(pointer(start as u64), len) });
         self.next_frame = start + if self.is_ahead { self.buffer_size.0 as usize } else { 0 };
         self.is_ahead
     }
