@@ -321,12 +321,12 @@ fn a_responder_stops_asking_for_credit_that_never_comes_and_goes_on_if_it_does()
 }
 
 #[test]
-fn nor_does_a_requester_ask_for_ever() {
+fn a_requester_that_never_gets_credit_still_sends_at_each_timeout() {
     let mut net = agreed(&Options::extended("eqds:speculative=1", "spray"));
     net.drop_when(is_credit);
     post(&mut net, false, 64);
     net.run();
-    assert_eq!(net.a.outcomes().len(), 1);
+    assert_eq!(net.a.outcomes(), [(1, Status::Success)]);
 }
 
 #[test]

@@ -213,7 +213,7 @@ fn a_sender_does_not_wait_for_ever_for_credit_from_a_peer_that_answers_all_else(
         net.run_for(millis(10));
     }
     net[A].poll();
-    assert_eq!(net[A].statuses().len(), 1);
+    assert_eq!(net[A].statuses(), [(1, Status::Success)], "each timeout lets a packet go");
 }
 
 #[test]
