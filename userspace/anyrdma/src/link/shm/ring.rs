@@ -9,7 +9,7 @@ use std::ops::Range;
 use anyrdma_protocol::wire::{check_icrc_while, crc32};
 
 use super::layout::{Ring, TRAY};
-use super::stores::{LONG, Stores, Way};
+use super::stores::{LONG, Stores, Way, Work};
 use super::tray::{self, Emptier, Filler};
 use crate::engine::now;
 use crate::link::MAX_FRAME;
@@ -216,7 +216,7 @@ impl Writer {
                 let start = now();
                 copy_with(SharedMemory::write);
                 self.claim_next(memory, bytes.len());
-                self.stores.note(bytes.len(), now() - start);
+                self.stores.note(Work::Copy, bytes.len(), now() - start);
             }
             Way::Streamed => {
                 copy_with(SharedMemory::stream);
@@ -257,7 +257,9 @@ impl Writer {
         let write = if streams { SharedMemory::stream } else { SharedMemory::write };
         write(memory, offset, &record.0[..start]);
         write(memory, offset + end, &record.0[end..room]);
-        started.into_iter().for_each(|started| self.stores.note(room, now() - started));
+        if let Some(started) = started {
+            self.stores.note(Work::CopyWithCrc, room, now() - started);
+        }
         self.head = self.head.wrapping_add(room as u64);
         true
     }

@@ -10,8 +10,6 @@ use std::time::Duration;
 pub(super) const LONG: usize = 2048;
 /// One long record in this many is timed.
 const SAMPLE_EVERY: u32 = 8;
-/// A KiB goes to main memory in less, even with its CRC.
-const SLOW_KIB: Duration = Duration::from_nanos(160);
 /// The lead of slow samples over quick ones that starts streaming. A few may just be interrupted.
 const PROOF: u32 = 8;
 /// The records to stream before ordinary stores get another try.
@@ -25,6 +23,23 @@ pub(super) enum Way {
     /// The same, and [`Stores::note`] wants its time.
     Timed,
     Streamed,
+}
+
+/// What a sample has timed.
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Copy,
+    CopyWithCrc,
+}
+
+impl Work {
+    /// A KiB goes to main memory in less.
+    fn slow_kib(self) -> Duration {
+        Duration::from_nanos(match self {
+            Self::Copy => 100,
+            Self::CopyWithCrc => 160,
+        })
+    }
 }
 
 #[derive(Default)]
@@ -48,8 +63,8 @@ impl Stores {
         }
     }
 
-    pub(super) fn note(&mut self, len: usize, time: Duration) {
-        let is_slow = time * 1024 > SLOW_KIB * len as u32;
+    pub(super) fn note(&mut self, work: Work, len: usize, time: Duration) {
+        let is_slow = time * 1024 > work.slow_kib() * len as u32;
         self.slow_lead =
             if is_slow { self.slow_lead + 1 } else { self.slow_lead.saturating_sub(1) };
         if self.slow_lead == PROOF {
@@ -72,11 +87,15 @@ mod tests {
 
     /// How many of 100,000 records of `len` bytes are streamed, if the samples take `times` in turn.
     fn streamed(stores: &mut Stores, len: usize, times: &[Duration]) -> u32 {
+        streamed_for(Work::Copy, stores, len, times)
+    }
+
+    fn streamed_for(work: Work, stores: &mut Stores, len: usize, times: &[Duration]) -> u32 {
         let (mut times, mut streamed) = (times.iter().cycle(), 0);
         for _ in 0..100_000 {
             match stores.choose(len) {
                 Way::Short | Way::Cached => {}
-                Way::Timed => stores.note(len, *times.next().unwrap()),
+                Way::Timed => stores.note(work, len, *times.next().unwrap()),
                 Way::Streamed => streamed += 1,
             }
         }
@@ -90,6 +109,13 @@ mod tests {
         assert!(streamed(&mut stores, 4096, &[SLOW]) > 99_000);
         assert!(streamed(&mut stores, 4096, &[QUICK]) <= SPELL);
         assert_eq!(streamed(&mut stores, 4096, &[QUICK]), 0);
+    }
+
+    #[test]
+    fn a_time_that_a_crc_would_explain_is_slow_for_a_plain_copy() {
+        let times = [Duration::from_nanos(520)];
+        assert_eq!(streamed_for(Work::CopyWithCrc, &mut Stores::default(), 4096, &times), 0);
+        assert!(streamed_for(Work::Copy, &mut Stores::default(), 4096, &times) > 99_000);
     }
 
     #[test]
