@@ -130,6 +130,24 @@ fn it_names_a_blocked_port_wherever_that_is_blocked() {
 }
 
 #[test]
+fn a_short_outage_is_not_taken_for_a_firewall() {
+    let (pair, _router, _server) = routed();
+    for (place, port) in [(&pair.a.namespace, 4791), (&pair.b.namespace, 4792)] {
+        // The first packet to that port starts it.
+        rule(place, ("filter", "input"), "counter");
+        nft(
+            place,
+            &format!(
+                "add set inet t out {{ type inet_service; flags dynamic, timeout; }}; \
+                 add rule inet t c udp dport {port} numgen inc mod 1000 0 add @out {{ udp dport timeout 700ms }}; \
+                 add rule inet t c udp dport @out drop"
+            ),
+        );
+    }
+    assert_names(&complaints(&mut anyrdma(&pair.a, &format!("doctor {}", pair.b.ipv4))), 0, &[]);
+}
+
+#[test]
 fn it_names_nat_and_what_else_a_router_rewrites() {
     let (pair, router, _server) = routed();
     let ask = |peer: &str| complaints(&mut anyrdma(&pair.a, &format!("doctor {peer}")));

@@ -51,7 +51,7 @@ impl Verdict {
 
 /// Checks what an endpoint with these settings needs of this host, and of the network up to `peer`.
 ///
-/// Any endpoint that is open there answers. This sends it under 200 datagrams, for up to 20 seconds.
+/// Any endpoint that is open there answers. This sends it under 200 datagrams, for up to 40 seconds.
 pub fn examine(config: &Config, peer: Option<IpAddr>) -> Result<Vec<Finding>> {
     config.check()?;
     let mut netlink = Netlink::open()?;

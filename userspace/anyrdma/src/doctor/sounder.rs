@@ -23,7 +23,7 @@ pub(super) struct Sounder {
     peer: IpAddr,
     scope: u32,
     nonce: u64,
-    /// The wait for each try. It shrinks once the round trip is known.
+    /// The least wait for each try. It shrinks once the round trip is known.
     patience: Duration,
 }
 
@@ -67,14 +67,16 @@ impl Sounder {
         self.nonce = self.nonce.wrapping_add(1);
         // Refusals of earlier queries.
         while self.socket.take_error(&mut []).is_some() {}
-        for _ in 0..TRIES {
+        for nth in 0..TRIES {
+            // The search for the path MTU meets silence often, and one false step barely moves it.
+            let wait = if query.size == 0 { self.long_wait(nth) } else { self.patience };
             let start = Instant::now();
             if let Err(error) = self.send(Purpose::Query, query) {
                 return self
                     .refusal()
                     .unwrap_or(Echo::Kept(Errno::from_io_error(&error).unwrap_or(Errno::IO)));
             }
-            while let Some(left) = self.patience.checked_sub(start.elapsed()) {
+            while let Some(left) = wait.checked_sub(start.elapsed()) {
                 helper::wait(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(left));
                 if let Some(refusal) = self.refusal() {
                     return refusal;
@@ -98,12 +100,17 @@ impl Sounder {
     pub(super) fn is_knocked_at(&mut self, port: u16) -> io::Result<bool> {
         self.nonce = self.nonce.wrapping_add(1);
         let mailbox = Name::Sounding(self.nonce).claim()?.ok_or(Errno::ADDRINUSE)?;
-        Ok((0..TRIES).any(|_| {
+        Ok((0..TRIES).any(|nth| {
             let _lost_like_any_other =
                 self.send(Purpose::QueryAndKnock, Query { port, size: 0, traffic_class: 0 });
-            helper::wait(&mut [PollFd::new(&mailbox, PollFlags::IN)], Some(2 * self.patience));
+            helper::wait(&mut [PollFd::new(&mailbox, PollFlags::IN)], Some(self.long_wait(nth)));
             name::receive(&mailbox, &mut [], RecvFlags::empty()).is_ok()
         }))
+    }
+
+    /// Together these outlast a lost ARP request, or a busy host at either end.
+    fn long_wait(&self, nth_try: u32) -> Duration {
+        self.patience.max(Duration::from_millis(200 << nth_try))
     }
 
     fn refusal(&self) -> Option<Echo> {
