@@ -39,6 +39,7 @@ fn a_file_that_is_not_ours_is_refused_and_left_as_it_was() {
     }
     for (path, advice) in [
         ("/dev/null", "neither a regular file nor a DAX device"),
+        ("/dev/dax999.0", "does not exist"),
         ("/dev/shm", "cannot be opened"),
         ("/nowhere/memory", "cannot be opened"),
     ] {

@@ -32,6 +32,10 @@ pub(super) struct Mapped {
 
 /// Opens or creates the file, and says whether it is a device.
 pub(super) fn open(path: &Path) -> Result<(Private, Mapped, bool), Problem> {
+    // A plain file in its place would seem to work, but no other host would see it.
+    if path.to_string_lossy().starts_with("/dev/dax") && !path.exists() {
+        return Err("does not exist; set shm_path to a device that `daxctl list` shows".to_owned());
+    }
     // Anybody can make files beside the usual one, so that must prove to be ours.
     let is_usual = path == usual_path();
     let mut flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
