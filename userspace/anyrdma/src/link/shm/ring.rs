@@ -206,22 +206,21 @@ impl Writer {
                 write(memory, self.ring.bytes, &bytes[first..]);
             }
         };
-        match self.stores.choose(bytes.len()) {
+        let (way, is_timed) = self.stores.choose(bytes.len());
+        let started = is_timed.then(now);
+        match way {
             Way::Short => copy_with(SharedMemory::write),
             Way::Cached => {
                 copy_with(SharedMemory::write);
                 self.claim_next(memory, bytes.len());
             }
-            Way::Timed => {
-                let start = now();
-                copy_with(SharedMemory::write);
-                self.claim_next(memory, bytes.len());
-                self.stores.note(Work::Copy, bytes.len(), now() - start);
-            }
             Way::Streamed => {
                 copy_with(SharedMemory::stream);
                 self.has_streamed = true;
             }
+        }
+        if let Some(started) = started {
+            self.stores.note(way, Work::Copy, bytes.len(), now() - started);
         }
     }
 
@@ -241,8 +240,8 @@ impl Writer {
         if room < record_len(len) {
             return false;
         }
-        let way = self.stores.choose(room);
-        let (streams, started) = (way == Way::Streamed, (way == Way::Timed).then(now));
+        let (way, is_timed) = self.stores.choose(room);
+        let (streams, started) = (way == Way::Streamed, is_timed.then(now));
         let (frame, padded) = (frame_start(len), payload_len.next_multiple_of(4));
         let payload = frame + len - ICRC - padded;
         let end = (payload + payload_len) & !(ALIGNMENT - 1);
@@ -258,7 +257,7 @@ impl Writer {
         write(memory, offset, &record.0[..start]);
         write(memory, offset + end, &record.0[end..room]);
         if let Some(started) = started {
-            self.stores.note(Work::CopyWithCrc, room, now() - started);
+            self.stores.note(way, Work::CopyWithCrc, room, now() - started);
         }
         self.head = self.head.wrapping_add(room as u64);
         true
